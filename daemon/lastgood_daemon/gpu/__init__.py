@@ -1,0 +1,13 @@
+"""GPU health, read through NVML.
+
+A driver call can block for minutes, or for good, and cannot be interrupted. So NVML is called only from
+background threads, two per GPU (samples and Xid events), which publish plain data under a lock that is never
+held across a call. Readers get the last data with its age.
+
+    watch      GpuWatch, the only thing that the rest of the daemon needs
+    collector  the same data as Prometheus metrics
+    health     the decisions, as pure functions of `records`
+    device     one GPU's state, kept up by two `poller` threads
+    nvml       every call into pynvml
+    xids       what each Xid means
+"""
