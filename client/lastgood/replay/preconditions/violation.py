@@ -1,0 +1,92 @@
+"""What a rule finds, and the report that is made of it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+_MAX_VALUES = 8
+
+
+@dataclass(eq=False)
+class Offence:
+    """A rule's answer. `safe` replaces the whole argument, which may be a list that holds `tensor`."""
+
+    tensor: torch.Tensor
+    mask: torch.Tensor | None
+    safe: Any
+    allowed: str
+    low: float | None = None
+    high: float | None = None
+    ignore: int | None = None
+    size: int | None = None
+    found: int | None = None  # The offending sum, where no single element is at fault.
+    cuda: bool = True
+    cpu: bool = True
+    note: str | None = None
+
+    def distinct_values(self) -> list[int | float]:
+        """Returns a few of the offending values: the lowest and the highest, and NaN last."""
+        if self.mask is None:
+            return [] if self.found is None else [self.found]
+        offending = self.tensor.detach()[self.mask].cpu()
+        offending = offending.double() if offending.is_floating_point() else offending.long()
+        nan = offending.isnan()
+        tail = [math.nan] if nan.any() else []
+        distinct, room = offending[~nan].unique(), _MAX_VALUES - len(tail)
+        if len(distinct) > room:
+            distinct = torch.cat([distinct[: room // 2], distinct[room // 2 - room :]])
+        return distinct.tolist() + tail
+
+
+@dataclass(eq=False)
+class Violation:
+    """An operand that breaks an op's precondition.
+
+    `count` of the operand's `total` elements offend, and `mask` marks them. Where only their sum is
+    wrong, `mask` is None, `values` holds the sum, and `count` is 1. `low` and `high` are inclusive.
+    `fails_on_cuda` and `fails_on_cpu` say which kernels object; neither does in most backward ops.
+    `note` explains a difference between the two. `safe_args` and `safe_kwargs` mend every
+    offending operand of the call, not just this one.
+    """
+
+    op: str
+    family: str
+    argument: str
+    tensor: torch.Tensor = field(repr=False)
+    mask: torch.Tensor | None = field(repr=False)
+    values: list[int | float]
+    count: int
+    total: int
+    low: float | None
+    high: float | None
+    ignore: int | None
+    size: int | None
+    allowed: str
+    fails_on_cuda: bool
+    fails_on_cpu: bool
+    safe_args: tuple[Any, ...] = field(repr=False)
+    safe_kwargs: dict[str, Any] = field(repr=False)
+    note: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """Returns strict JSON: values that are not finite become "nan", "inf" and "-inf"."""
+        return {
+            "op": self.op,
+            "family": self.family,
+            "argument": self.argument,
+            "shape": list(self.tensor.shape),
+            "dtype": str(self.tensor.dtype).removeprefix("torch."),
+            "values": [value if math.isfinite(value) else str(value) for value in self.values],
+            "count": self.count,
+            "total": self.total,
+            "low": self.low,
+            "high": self.high,
+            "ignore": self.ignore,
+            "size": self.size,
+            "allowed": self.allowed,
+            "fails_on_cuda": self.fails_on_cuda,
+            "fails_on_cpu": self.fails_on_cpu,
+            "note": self.note,
+        }

@@ -1,0 +1,12 @@
+"""Makes text from logs, datasets and exceptions safe to show on a terminal."""
+
+import re
+
+# Control characters, line and paragraph separators, the marks that reorder text, and lone
+# surrogates, which no encoding can write. Joiners stay: Persian and emoji need them.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Returns text as one line, with control, escape and bidi characters shown as Python escapes."""
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode("ascii"), text)
