@@ -1,0 +1,49 @@
+"""The part of isolation that runs in each of the command's Python processes."""
+
+import errno
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lastgood.isolation.environment import SETTINGS
+from lastgood.isolation.patching import replace_functions
+
+_entered = False
+
+
+def enter() -> None:
+    """Call before any of the user's code runs. Does nothing outside `run_isolated`, or a second time."""
+    global _entered
+    if _entered or SETTINGS not in os.environ:
+        return
+    _entered = True
+    settings = json.loads(os.environ[SETTINGS])
+    if settings["mode"] == "redirect":
+        from lastgood.isolation.redirect.install import install
+
+        install(settings["scratch"], settings["direct"], settings["tmpdir"])
+    else:
+        replace_functions({rename: _copying_if_refused(rename) for rename in (os.rename, os.replace)})
+
+
+def _copying_if_refused(rename: Callable[..., None]) -> Callable[..., None]:
+    """Unprivileged overlays refuse to rename an existing folder, and split one disk into several mounts."""
+
+    def rename_or_copy(src: Any, dst: Any, **folders: int | None) -> None:
+        try:
+            rename(src, dst, **folders)
+        except OSError as error:
+            called_by_move = sys._getframe(2).f_globals.get("__name__") == "shutil"  # which copies by itself
+            if error.errno != errno.EXDEV or any(folders.values()) or called_by_move:
+                raise
+            import shutil
+
+            if os.path.isdir(dst) and not os.path.islink(dst):
+                os.rmdir(dst)  # fails, as a rename would, unless it is empty
+            elif os.path.lexists(dst):
+                os.unlink(dst)
+            shutil.move(os.fsdecode(src), os.fsdecode(dst))
+
+    return rename_or_copy

@@ -1,0 +1,99 @@
+"""Forks the command's process, confines it in the best mode that works, and executes the command."""
+
+import errno
+import json
+import os
+import signal
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from lastgood.isolation import environment, landlock, linux, namespaces, overlay
+
+
+def start(request: SimpleNamespace, output: int | None) -> tuple[int, str, list[str]]:
+    """Return the running command's process id, the mode, and notes for the user."""
+    for mode in ("overlay", "redirect") if request.mode == "auto" else (request.mode,):
+        outlet, inlet = os.pipe()
+        if (pid := os.fork()) == 0:
+            _become_command(request, mode, output, inlet)
+        os.close(inlet)
+        report: dict[str, Any] = {}
+        with open(outlet) as lines:  # a successful exec closes the pipe
+            for line in lines:
+                report.update(json.loads(line))
+        if "notes" in report and "error" not in report:
+            return pid, mode, report["notes"]
+        os.waitpid(pid, 0)
+        if "notes" in report:
+            raise OSError(report["errno"], f"cannot run {request.command[0]}: {report['error']}")
+    raise OSError(report.get("errno"), f"{mode} isolation is not available: {report.get('error', 'its set-up died')}")
+
+
+def _become_command(request: SimpleNamespace, mode: str, output: int | None, report: int) -> NoReturn:
+    def tell(**fields: object) -> None:
+        os.write(report, json.dumps(fields).encode() + b"\n")
+
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
+            signal.signal(number, signal.SIG_DFL)
+        if output is None:
+            os.setpgid(0, request.terminal_group)
+        else:
+            os.setsid()  # so that a script that signals its own group misses the supervisor
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+        os.chdir(request.cwd)  # first, in case it is mounted on demand
+        env = environment.without_trackers(request.env, request.scratch)
+        notes = _enter_overlay(request, env) if mode == "overlay" else _enter_redirect(request, env)
+        linux.die_with_parent()
+        tell(notes=notes)
+        os.execvpe(request.command[0], request.command, env)
+    except BaseException as error:
+        tell(errno=getattr(error, "errno", None), error=getattr(error, "strerror", None) or repr(error))
+    finally:
+        os._exit(127)
+
+
+def _enter_overlay(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
+    likely_written = [request.cwd, "/var/tmp", *_named_folders(request.command, env)]
+    foreign = _foreign_entry(request.cwd)
+    sees_all_owners = namespaces.enter(network=request.network)
+    notes = []
+    if foreign and not sees_all_owners:
+        problem = f"{foreign} belongs to another user or group, so the overlay cannot take changes to it"
+        if request.mode == "auto" and landlock.version():
+            raise OSError(errno.EOVERFLOW, problem)
+        notes.append(problem)
+    notes += overlay.enter(request.scratch, request.exchange, [] if sees_all_owners else likely_written)
+    os.chdir(request.cwd)
+    env[environment.SETTINGS] = json.dumps({"mode": "overlay"})
+    return notes
+
+
+def _enter_redirect(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
+    temporary = os.path.join(request.scratch, "tmp")
+    os.mkdir(temporary)
+    writable = [request.scratch, request.exchange, *environment.share_compile_caches(env, request.scratch, request.cwd)]
+    settings = {"mode": "redirect", "scratch": request.scratch, "direct": writable, "tmpdir": env.get("TMPDIR")}
+    # Python still reads the user's bytecode, but writes it through calls that cannot be redirected.
+    env.update({environment.SETTINGS: json.dumps(settings), "TMPDIR": temporary, "PYTHONDONTWRITEBYTECODE": "1"})
+    return landlock.confine(writable, network=request.network)
+
+
+def _named_folders(command: list[str], env: dict[str, str]) -> list[str]:
+    words = [word.rpartition("=")[2] for word in command] + list(env.values())
+    return [word for word in words if word.startswith("/") and ":" not in word]
+
+
+def _foreign_entry(folder: str) -> str | None:
+    """Something in `folder` that this user may change, but whose owner a user namespace could not name."""
+    for name in os.listdir(folder)[:1000]:
+        path = os.path.join(folder, name)
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue
+        if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()) and os.access(path, os.W_OK):
+            return path
+    return None

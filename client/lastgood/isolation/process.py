@@ -1,0 +1,157 @@
+"""Starts a command in isolation and waits for it."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+MODES = ("overlay", "redirect")
+TICK_SECONDS = 0.1
+
+# With -I -S the supervisor starts in milliseconds and runs no sitecustomize.
+_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from lastgood.isolation.supervisor import main; main()"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int | None
+    """Negative for a signal, and None unless the command ended by itself."""
+    ended_by: Literal["exit", "time", "memory", "cancelled"]
+    mode: str
+    notes: list[str] = field(default_factory=list)
+    """Where the isolation was weaker than usual, in words for the user."""
+
+
+def run_isolated(
+    command: Sequence[str],
+    *,
+    cwd: Path,
+    env: Mapping[str, str],
+    exchange: Path,
+    time_limit: float | None,
+    log: Path | None,
+    memory_limit: int | None = None,
+    network: bool = True,
+    mode: str = "auto",
+    on_tick: Callable[[], bool] | None = None,
+) -> Outcome:
+    """Run `command` so that only its writes to the folder `exchange` last.
+
+    The end of its output goes to `log`; without one it shares the caller's terminal and gets Ctrl-C.
+    `memory_limit` is in bytes, for all its processes together. `on_tick` cancels by returning False.
+    Its Python processes must call `inside.enter()` as they start, or redirect mode refuses their writes
+    (and, without Landlock, lets them through). Raises OSError if the command cannot be started.
+    """
+    if mode != "auto" and mode not in MODES:
+        raise ValueError(f"unknown isolation mode {mode!r}: choose auto, {' or '.join(MODES)}")
+    if not command:
+        raise ValueError("the command is empty")
+    if sys.platform != "linux":
+        raise OSError("a replay can be isolated on Linux only")
+    for purpose, folder in (("working", cwd), ("exchange", exchange)):
+        if not folder.is_dir():
+            raise FileNotFoundError(f"the {purpose} folder {folder} does not exist")
+    request = {
+        "command": list(command),
+        "cwd": str(cwd.resolve()),
+        "env": dict(env),
+        "exchange": str(exchange.resolve()),
+        "time_limit": time_limit,
+        "log": None if log is None else str(log.absolute()),
+        "memory_limit": memory_limit,
+        "network": network,
+        "mode": mode,
+        "caller": os.getpid(),
+        "scratch": os.path.join(os.path.realpath(tempfile.gettempdir()), f"lastgood-{os.urandom(6).hex()}"),
+    }
+    with _leaving_ctrl_c_to_the_command() if log is None else contextlib.nullcontext():
+        reply = _supervise(request, on_tick)
+    if "error" in reply:
+        raise OSError(reply["errno"], reply["error"])
+    return Outcome(**reply)
+
+
+def available_modes() -> list[str]:
+    """The modes that work here, best first, found by trying them."""
+    modes = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for mode in MODES:
+            with contextlib.suppress(OSError):
+                outcome = run_isolated(
+                    ["/bin/sh", "-c", ":"],
+                    cwd=folder,
+                    env={},
+                    exchange=folder,
+                    time_limit=10,
+                    log=folder / "log",
+                    mode=mode,
+                )
+                if outcome.exit_code == 0:
+                    modes.append(mode)
+    return modes
+
+
+def _supervise(request: dict[str, Any], on_tick: Callable[[], bool] | None) -> dict[str, Any]:
+    interactive = request["log"] is None
+    stream = None if interactive else subprocess.DEVNULL
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parents[2]), str(theirs.fileno())],
+                stdin=stream,
+                stdout=stream,
+                pass_fds=[theirs.fileno()],
+                start_new_session=not interactive,
+            )
+        try:
+            ours.sendall(json.dumps(request).encode() + b"\n")
+            reply = _await_reply(ours, on_tick)
+        finally:
+            _cancel(ours)
+            supervisor.wait()
+    if not reply:
+        raise OSError(f"the replay's supervisor ended unexpectedly with code {supervisor.returncode}")
+    return json.loads(reply)
+
+
+def _await_reply(channel: socket.socket, on_tick: Callable[[], bool] | None) -> bytes:
+    channel.settimeout(TICK_SECONDS)
+    reply = b""
+    while True:
+        try:
+            if not (data := channel.recv(65536)):
+                return reply
+            reply += data
+        except TimeoutError:
+            if on_tick is not None and on_tick() is False:
+                on_tick = None
+                _cancel(channel)
+
+
+def _cancel(channel: socket.socket) -> None:
+    """To the supervisor this looks the same as the caller's death."""
+    with contextlib.suppress(OSError):
+        channel.shutdown(socket.SHUT_WR)
+
+
+@contextlib.contextmanager
+def _leaving_ctrl_c_to_the_command() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
