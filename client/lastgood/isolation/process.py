@@ -17,8 +17,12 @@ from typing import Any, Literal
 MODES = ("overlay", "redirect")
 TICK_SECONDS = 0.1
 
-# With -I -S the supervisor starts in milliseconds and runs no sitecustomize.
-_BOOTSTRAP = "import sys; sys.path.append(sys.argv[1]); from lastgood.isolation.supervisor import main; main()"
+# With -I -S, and without the package's own imports, the supervisor starts quickly and runs no sitecustomize.
+_BOOTSTRAP = """import sys
+package = sys.modules["lastgood"] = type(sys)("lastgood")
+package.__path__ = [sys.argv[1]]
+from lastgood.isolation.supervisor import main
+main()"""
 
 
 @dataclass(frozen=True)
@@ -108,7 +112,7 @@ def _supervise(request: dict[str, Any], on_tick: Callable[[], bool] | None) -> d
     with ours:
         with theirs:
             supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parents[2]), str(theirs.fileno())],
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(Path(__file__).parents[1]), str(theirs.fileno())],
                 stdin=stream,
                 stdout=stream,
                 pass_fds=[theirs.fileno()],

@@ -28,6 +28,7 @@ _ARGUMENTS = [
     _PathArgument("torch.jit", "save", 1, "f", "overwrite"),
     _PathArgument("torch.jit", "load", 0, "f", "read"),
     _PathArgument("torch.jit", "RecursiveScriptModule.save", 1, "f", "overwrite"),
+    _PathArgument("torch.jit", "ScriptModule.save", 1, "f", "overwrite"),
     _PathArgument("safetensors", "serialize_file", 1, "filename", "overwrite"),
     _PathArgument("safetensors", "safe_open", 0, "filename", "read"),
     _PathArgument("sqlite3.dbapi2", "connect", 0, "database", "database"),

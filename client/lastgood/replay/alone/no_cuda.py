@@ -92,6 +92,8 @@ def stand_in_for_cuda() -> None:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     for name in ("range_push", "range_pop", "mark"):
         setattr(torch.cuda.nvtx, name, functools.partial(_constant, 0))
+    set_type = torch.set_default_tensor_type
+    torch.set_default_tensor_type = lambda t: set_type(t.replace(".cuda.", ".") if isinstance(t, str) else t)
     torch.cuda.is_available = _is_demanded
     _map_mixed_precision()
     _map_sync_batch_norm()
@@ -113,7 +115,7 @@ def _answer(module: Any, name: str, stand_in: Callable[..., Any]) -> None:
 
 def _is_demanded() -> bool:
     """True only for a line of the script that would otherwise refuse to go on."""
-    if called_from("torch"):
+    if torch.compiler.is_compiling() or called_from("torch"):
         return False
     caller = sys._getframe(1)
     file = caller.f_code.co_filename

@@ -24,6 +24,7 @@ def map_device(device: Any, target: str) -> Any:
 
 _CPU, _FIRST_GPU = torch.device("cpu"), torch.device("cuda", 0)
 _TAKE_DEVICE_SECOND = (torch.Tensor.to, torch.Tensor.cuda)
+_PARSE_MODULE_TO = torch._C._nn._parse_to  # how Module.to reads its arguments
 
 
 def map_call(
@@ -34,6 +35,8 @@ def map_call(
         kwargs = {**kwargs, "device": map_device(kwargs["device"], target)}
     if len(args) > 1 and function in _TAKE_DEVICE_SECOND:
         args = (args[0], map_device(args[1], target), *args[2:])
+    elif args and function is _PARSE_MODULE_TO:
+        args = (map_device(args[0], target), *args[1:])
     if target == "cpu":
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
@@ -74,6 +77,9 @@ def place_tensors(target: str) -> None:
     _place_in_new_threads(target)
     _place_loaded_storage(target)
     _place_generators(target)
+    # The default device is filled in by a mode that runs after ours.
+    set_default = torch.set_default_device
+    torch.set_default_device = lambda device: set_default(map_device(device, target))
 
 
 def _place_in_new_threads(target: str) -> None:

@@ -1,0 +1,98 @@
+"""Overlay mode as an ordinary user, where the kernel is much stricter. Becoming one takes root."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import lastgood
+from lastgood.isolation import landlock
+
+PYTHON = "/usr/bin/python3"  # the test's own may be in root's home
+USER = 54321
+
+pytestmark = [
+    pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists(PYTHON), reason="needs root and a system Python"),
+    pytest.mark.parametrize("sandbox", ["overlay"], indirect=True),
+]
+
+CALLER = """
+import json, os, pathlib, sys
+from lastgood.isolation.process import available_modes, run_isolated
+root = pathlib.Path(os.environ["SANDBOX"])
+outcome = "overlay" in available_modes() and run_isolated(
+    [sys.executable, str(root / "script.py")], cwd=root / "project", env=os.environ, exchange=root / "exchange",
+    time_limit=60, log=root / "log",
+)
+print(json.dumps(outcome and vars(outcome)))
+"""
+
+
+@pytest.fixture
+def run_as_user(sandbox):
+    if subprocess.run([PYTHON, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"], check=False).returncode:
+        pytest.skip("the system Python is too old")
+    source, package = Path(lastgood.__file__).parent, sandbox.root / "site" / "lastgood"
+    shutil.copytree(source / "isolation", package / "isolation")
+    shutil.copy(source / "imports.py", package)
+    (package / "__init__.py").touch()
+    for path in [sandbox.root, *sandbox.root.rglob("*")]:
+        os.lchown(path, USER, USER)
+
+    def run(script, mounts=":", afterwards=":"):
+        sandbox.write(script)
+        before = sandbox.files()
+        become = f'setpriv --reuid {USER} --regid {USER} --groups {USER + 1} {PYTHON} -c "$0"'
+        command = ["unshare", "--mount", "sh", "-ec", f"{mounts}; {become}; {afterwards}", CALLER]
+        result = subprocess.run(command, cwd=sandbox.cwd, env=sandbox.env, capture_output=True, text=True, check=False)
+        if result.stdout.startswith("false") or result.stderr.startswith("unshare:"):
+            pytest.skip("ordinary users have no namespaces here")
+        assert result.returncode == 0, result.stderr
+        assert sandbox.files() == before
+        return json.loads(result.stdout), sandbox.log.read_text()
+
+    return run
+
+
+def test_an_ordinary_user_keeps_their_id_and_files(run_as_user):
+    outcome, log = run_as_user("""
+        import multiprocessing, os, pty, shutil, tempfile
+        from pathlib import Path
+        Path("output").rename("backup")
+        shutil.rmtree("backup/old")
+        open("train.log", "w").close()
+        with tempfile.TemporaryDirectory(dir="/var/tmp"), multiprocessing.Lock():
+            print(os.getuid(), sorted(os.listdir()), os.listdir("backup"), os.isatty(pty.openpty()[1]))
+    """)
+    assert log == f"{USER} ['backup', 'latest', 'train.log'] ['notes.txt'] True\n"
+    assert (outcome["mode"], outcome["notes"]) == ("overlay", [])
+
+
+def test_a_mount_inside_the_project_is_covered_too(sandbox, run_as_user):
+    for name in ("my data", "frozen"):
+        (sandbox.cwd / name).mkdir()
+    with open(sandbox.cwd / "large.bin", "wb") as large:
+        large.truncate(9 << 20)
+    for name in ("frozen", "large.bin"):
+        os.chown(sandbox.cwd / name, USER, USER)
+    script = """
+        import os
+        print(open("my data/labels").read(), end="")
+        os.remove("my data/labels"), os.remove("output/notes.txt"), open("train.log", "w").close()
+        print(os.access("large.bin", os.W_OK), os.access("frozen", os.W_OK))
+    """
+    mounts = f"""mount -t tmpfs -o nosuid,uid={USER},gid={USER} data 'my data'; echo cat > 'my data/labels'
+        chown {USER}:{USER} 'my data/labels'; mount -t tmpfs -o ro frozen frozen"""
+    outcome, log = run_as_user(script, mounts, afterwards="test -s 'my data/labels'")
+    assert log == "cat\nFalse False\n"
+    assert outcome["notes"] == [f"read-only in the replay, as no overlay could cover them: {sandbox.cwd}/large.bin"]
+
+
+@pytest.mark.skipif(not landlock.version(), reason="needs Landlock")
+def test_a_project_of_another_group_is_redirected(sandbox, run_as_user):
+    os.chown(sandbox.cwd / "train.log", USER, USER + 1)
+    outcome, log = run_as_user("print(open('train.log', 'w').write('new'))")
+    assert (outcome["mode"], log) == ("redirect", "3\n")
