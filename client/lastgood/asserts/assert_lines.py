@@ -13,7 +13,7 @@ from lastgood.asserts.squeeze import squeeze
 _REACH = 1200  # Old lines hold a whole C++ signature.
 _QUOTES = "`'\u2018\u2019 \t\u00a0"
 _LINE_END = re.compile(r"[\r\n]+")
-_CONDITION = re.compile(r"[Aa]ssertion(?: ?failed: ?`(.{0,400}?)`:|(.{0,400}?)failed(?! ?[\w\"]{2,} ?[`\"]))")
+_CONDITION = re.compile(r"[Aa]ssertion(?: ?failed: ?`(.{0,400}?)`:|( ?`[^`]{0,400}` ?|.{0,400}?)failed)")
 _THREAD = re.compile(rb"(?:\d,\d{1,5}\]:?|Device-side)\Z")
 _DISPLACED_THREAD = re.compile(rb"(?:block|thread):\[\d")
 _FILE = re.compile(r"(?<![\w-])([\w-]{1,100}\.(?:cuh?|hip|h|hpp|cpp|cc|c|py)):\d{1,7}:")

@@ -17,24 +17,35 @@ BEFORE = 8 << 10  # Room for a worker's traceback.
 AFTER = 2 << 10
 _MATCHES_PER_PROBE = 48
 _ERROR = b"Error:"
+# Each anchor costs a pass over the log, so texts share one where they can. These must be rare in healthy logs.
+_SHARED_ANCHORS = (
+    b"device-sideassert",
+    b"ErrorAssert",
+    b"ssertion",
+    b"outofmemory",
+    _ERROR,
+    b"_STATUS_",
+    b"uncorrectable",
+    b"anillegal",
+    b"launchfailure",
+    b"DefaultCPUAllocator",
+    b"operationtocomplete",
+    b"nabletofinda",
+    b"Connection",
+)
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Looks for `anchor`, and in a block that has it, for `pattern` if there is one.
+    """Looks for `anchor`, and in a block that has it, for `pattern`.
 
     The excerpt starts at the pattern's first group, if it has one.
     """
 
     anchor: bytes
-    pattern: re.Pattern[bytes] | None = None
+    pattern: re.Pattern[bytes]
 
     def matches(self, text: bytes, start: int, end: int) -> Iterator[int]:
-        if self.pattern is None:
-            while 0 <= (start := text.find(self.anchor, start)) < end:
-                yield start
-                start += 1
-            return
         for match in self.pattern.finditer(text, start):
             if match.start() >= end:
                 return
@@ -42,7 +53,10 @@ class Probe:
 
 
 def _literals(*texts: str) -> tuple[Probe, ...]:
-    return tuple(Probe(squeeze(text)) for text in texts)
+    return tuple(
+        Probe(next((anchor for anchor in _SHARED_ANCHORS if anchor in text), text), re.compile(re.escape(text)))
+        for text in map(squeeze, texts)
+    )
 
 
 _CPU_ERRORS = b"|".join(dict.fromkeys(template_pattern(text) for op in OPS for text in op.cpu_errors))
@@ -61,12 +75,8 @@ SUMMARY_ENTRY = (Probe(b"(local_rank:", re.compile(rb"rank:\d{1,7}\(local_rank:"
 ASYNCHRONOUS = _literals("errors might be asynchronously reported", "For debugging consider passing")
 LATER_HINTS = _literals("to enable device-side assertions", "Device-side assertions were explicitly omitted")
 
-_ALWAYS = (*ASSERT_LINE, *SIGN[signs.ASSERT], *SIGN[signs.TIMEOUT], *SIGN[signs.MASK], *PEER_LOST, *ROOT_CAUSE)
-_PROBES = tuple(
-    dict.fromkeys(
-        (*_ALWAYS, *SUMMARY_ENTRY, *ASYNCHRONOUS, *LATER_HINTS, *CPU_ERROR, *(p for s in SIGN.values() for p in s))
-    )
-)
+_GROUPS = (ASSERT_LINE, CPU_ERROR, *SIGN.values(), PEER_LOST, ROOT_CAUSE, SUMMARY_ENTRY, ASYNCHRONOUS, LATER_HINTS)
+_PROBES = tuple(probe for group in _GROUPS for probe in group)
 
 
 @dataclass

@@ -74,5 +74,5 @@ class Excerpt:
 
 def undamaged(text: str) -> str:
     """Removes launchers' prefixes wherever they landed, and undoes HTML and JSON escapes."""
-    text = _JSON_ESCAPE.sub(lambda match: chr(int(match[1], 16)), _PREFIX.sub("", text))
+    text = _JSON_ESCAPE.sub(lambda match: chr(int(match[1], 16)), _PREFIX.sub("", text.replace("\u00a0", " ")))
     return _ENTITY.sub(lambda match: html.unescape(re.sub("&(?:amp;)+(?=.)", "&", match[0])), text)

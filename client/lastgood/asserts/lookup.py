@@ -13,8 +13,15 @@ def _pattern(template: str) -> re.Pattern[bytes]:
     return re.compile(template_pattern(template))
 
 
+@cache
+def _any_condition() -> re.Pattern[bytes]:
+    return re.compile(b"|".join(template_pattern(known) for op in OPS for known in op.conditions))
+
+
 def ops_by_condition(condition: str) -> tuple[Op, ...]:
     text = squeeze(condition)
+    if not _any_condition().fullmatch(text):
+        return ()
     return tuple(op for op in OPS if any(_pattern(known).fullmatch(text) for known in op.conditions))
 
 
