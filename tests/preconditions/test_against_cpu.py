@@ -54,6 +54,7 @@ def assert_agrees(name, call, operand):
 @example([-1, 0, 0, 0])
 @example([-5, 0, 0, 0])
 @example([-6, 0, 0, 0])
+@example([0, 5, 0, 0])
 def test_integer_operands(name, values):
     assert_agrees(name, INDEXED[name], torch.tensor(values))
 

@@ -29,5 +29,7 @@ def unsqueeze_offset(data: bytes, offset: int) -> int:
 
 def template_pattern(template: str) -> bytes:
     """Returns a pattern for squeezed text. In the template, {} stands for a number and ... for a short text."""
-    pattern = re.escape(squeeze(template))
-    return pattern.replace(rb"\{\}", rb"-?\d{1,20}").replace(rb"\.\.\.", rb".{0,300}?")
+    pattern = re.escape(squeeze(template.removesuffix("...")))
+    # Within a template the text stops at a comma, so that a flood of near misses stays cheap.
+    pattern = pattern.replace(rb"\{\}", rb"-?\d{1,20}").replace(rb"\.\.\.", rb"[^,]{0,300}")
+    return pattern + (rb".{0,300}" if template.endswith("...") else b"")

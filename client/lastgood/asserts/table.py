@@ -146,6 +146,7 @@ OPS: tuple[Op, ...] = (
         (
             "Index {} of input takes value {} which is not in the valid range",
             "embedding_bag: Expected idx >= 0 && idx < num_embeddings",
+            "Expected i < index_size to be true",  # The fast path, when it cannot say which id is bad.
             "offsets[0] has to be 0",
             "offsets[-1] can not be greater than input's length",
         ),
