@@ -27,7 +27,8 @@ HARD_CODED = """
     model = nn.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)))
     model = nn.parallel.DistributedDataParallel(model.cuda(3).to("cuda:3").to(3), device_ids=[3], output_device=3)
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.cuda.amp.GradScaler(init_scale=8)
-    stream, begin, end = torch.cuda.Stream(3), torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    stream = torch.cuda.Stream(3)
+    begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     begin.record()
     for batch in torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=8, pin_memory=True):
         with torch.cuda.device(3), torch.cuda.stream(stream):

@@ -47,6 +47,7 @@ def test_any_backend_starts_without_a_socket(alone, tmp_path):
             dist.init_process_group(backend, **options)
             assert (dist.get_rank(), dist.get_world_size(), dist.get_backend()) == (1, 2, backend or "undefined")
             assert dist.get_backend(dist.new_group()) == dist.get_backend()
+            assert dist.group.WORLD._get_backend_name() == "lastgood"  # SyncBatchNorm picks its collective by this
             dist.barrier(device_ids=[3])
             assert len(psutil.Process().net_connections("all")) == len(sockets)
             dist.destroy_process_group()
@@ -171,14 +172,13 @@ def test_ddp_trains_as_the_bare_model_does(alone, options):
         torch.testing.assert_close(wrapped.module.state_dict(), bare.state_dict())
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needed a GPU")
 def test_fsdp2_trains_its_own_shard(alone):
     @alone
     def _():
         from torch.distributed._composable.fsdp import fully_shard
         from torch.distributed.device_mesh import init_device_mesh
 
-        if torch.__version__ < "2.6":
-            return  # FSDP2 needed a GPU
         join()
         model = nn.Linear(3, 4, bias=False)
         shard = model.weight[2:].detach().clone()

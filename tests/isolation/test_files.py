@@ -105,8 +105,8 @@ def test_checkpoints_and_images_are_read_back_also_by_loader_workers(sandbox):
                 Image.new("L", (1, 1), shade).save(f"{folder}/{shade}.png")
             read = lambda files: torch.tensor([Image.open(file).getpixel((0, 0)) for file in files])
             files = sorted(Path(folder).glob("*.png"))
-            context = torch.multiprocessing.get_context("fork")
-            loader = torch.utils.data.DataLoader(files, 2, num_workers=2, collate_fn=read, multiprocessing_context=context)
+            workers = {"num_workers": 2, "multiprocessing_context": "fork"}
+            loader = torch.utils.data.DataLoader(files, 2, collate_fn=read, **workers)
             print([batch.tolist() for batch in loader])
     """
     sandbox.env["PYTHONWARNINGS"] = "ignore"
@@ -171,3 +171,18 @@ def test_a_kernel_without_landlock_is_noted():
     unprotected, connected = landlock.gaps(0, network=False)
     assert "reach your files" in unprotected
     assert "network is not cut" in connected
+
+
+@pytest.mark.gpu
+def test_cuda_starts(sandbox):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a GPU")
+    script = "import torch; print(torch.ones(3).pin_memory().cuda().sum().item())"
+    assert sandbox.output(script, network=False).endswith("3.0\n")
+
+
+@pytest.mark.faults
+def test_inductor_compiles_with_a_cold_cache(sandbox):
+    sandbox.env.pop("TORCHINDUCTOR_CACHE_DIR", None)
+    script = "import torch; print(torch.compile(lambda x: x.sin() + 1)(torch.zeros(2)).tolist())"
+    assert sandbox.output(script).endswith("[1.0, 1.0]\n")

@@ -174,3 +174,19 @@ def test_only_dedicated_compile_caches_are_shared(tmp_path):
 def test_children_are_found_on_a_kernel_that_does_not_list_them():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
         assert child.pid in descendants._scan_children()[os.getpid()]
+
+
+@pytest.mark.parametrize("sandbox", ["overlay"], indirect=True)
+def test_redirect_is_chosen_where_namespaces_are_forbidden(sandbox):
+    if subprocess.run(["unshare", "-Ur", "true"], check=False).returncode:
+        pytest.skip("needs a user namespace to imitate a container in")
+    # The limit belongs to the new namespace alone.
+    container = 'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"'
+    probe = "from lastgood.isolation.process import available_modes; print(available_modes())"
+    sandbox.mode = "auto"
+    run = caller(sandbox, "import os; print(os.environ['PYTHONDONTWRITEBYTECODE'])", "None")
+    outputs = [
+        subprocess.check_output(["unshare", "-Ur", "sh", "-c", container, "sh", *command], env=sandbox.env, text=True)
+        for command in ([sys.executable, "-c", probe], run)
+    ]
+    assert outputs == ["['redirect']\n", "1\nended by exit 0\n"]

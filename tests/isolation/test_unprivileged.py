@@ -13,6 +13,7 @@ from lastgood.isolation import landlock
 
 PYTHON = "/usr/bin/python3"  # the test's own may be in root's home
 USER = 54321
+AS_USER = f"setpriv --reuid {USER} --regid {USER} --groups {USER + 1}"
 
 pytestmark = [
     pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists(PYTHON), reason="needs root and a system Python"),
@@ -42,11 +43,10 @@ def run_as_user(sandbox):
     for path in [sandbox.root, *sandbox.root.rglob("*")]:
         os.lchown(path, USER, USER)
 
-    def run(script, mounts=":", afterwards=":"):
+    def run(script, mounts=":", afterwards=":", become=AS_USER):
         sandbox.write(script)
         before = sandbox.files()
-        become = f'setpriv --reuid {USER} --regid {USER} --groups {USER + 1} {PYTHON} -c "$0"'
-        command = ["unshare", "--mount", "sh", "-ec", f"{mounts}; {become}; {afterwards}", CALLER]
+        command = ["unshare", "--mount", "sh", "-ec", f'{mounts}; {become} {PYTHON} -c "$0"; {afterwards}', CALLER]
         result = subprocess.run(command, cwd=sandbox.cwd, env=sandbox.env, capture_output=True, text=True, check=False)
         if result.stdout.startswith("false") or result.stderr.startswith("unshare:"):
             pytest.skip("ordinary users have no namespaces here")
@@ -96,3 +96,17 @@ def test_a_project_of_another_group_is_redirected(sandbox, run_as_user):
     os.chown(sandbox.cwd / "train.log", USER, USER + 1)
     outcome, log = run_as_user("print(open('train.log', 'w').write('new'))")
     assert (outcome["mode"], log) == ("redirect", "3\n")
+
+
+def test_only_the_used_part_of_a_crowded_folder_is_covered(sandbox, run_as_user):
+    for number in range(301):
+        (sandbox.root / f"user{number}").mkdir()
+    outcome, log = run_as_user("print(open('train.log', 'w').write('new'))", "mount -t tmpfs home ../user7")
+    assert (outcome["mode"], log) == ("overlay", "3\n")
+    assert outcome["notes"] == [f"read-only in the replay, as no overlay could cover them: {sandbox.root}"]
+
+
+def test_root_without_the_right_to_mount_still_reaches_everyones_files(run_as_user):
+    script = "import os; open('train.log', 'w').close(); print(os.getuid(), os.stat('train.log').st_uid)"
+    outcome, log = run_as_user(script, become="setpriv --bounding-set -sys_admin")
+    assert (outcome["mode"], log) == ("overlay", f"0 {USER}\n")

@@ -34,6 +34,7 @@ def without_trackers(env: dict[str, str], scratch: str) -> dict[str, str]:
         # Models are still read from the registry, which otherwise follows the tracking server.
         quiet.setdefault("MLFLOW_REGISTRY_URI", quiet["MLFLOW_TRACKING_URI"])
         quiet["MLFLOW_TRACKING_URI"] = f"file://{scratch}/mlruns"
+        quiet["MLFLOW_ALLOW_FILE_STORE"] = "true"
     return quiet
 
 

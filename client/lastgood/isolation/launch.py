@@ -56,17 +56,18 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
 
 
 def _enter_overlay(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
-    likely_written = [request.cwd, "/var/tmp", *_named_folders(request.command, env)]
-    foreign = _foreign_entry(request.cwd)
+    # Looking at them also mounts those that are mounted on demand, which cannot happen later.
+    named = [request.cwd, "/var/tmp", *_named_paths(request.command, env)]
+    likely_written = [path for path in named if os.path.exists(f"{path}/.") or os.path.isdir(os.path.dirname(path))]
+    foreign, was_writable = _foreign_entry(request.cwd), os.access(request.cwd, os.W_OK)
     sees_all_owners = namespaces.enter(network=request.network)
-    notes = []
-    if foreign and not sees_all_owners:
-        problem = f"{foreign} belongs to another user or group, so the overlay cannot take changes to it"
-        if request.mode == "auto" and landlock.version():
-            raise OSError(errno.EOVERFLOW, problem)
-        notes.append(problem)
-    notes += overlay.enter(request.scratch, request.exchange, [] if sees_all_owners else likely_written)
+    can_fall_back = request.mode == "auto" and landlock.version() > 0
+    notes = overlay.enter(request.scratch, request.exchange, likely_written, sees_all_owners=sees_all_owners)
     os.chdir(request.cwd)
+    if foreign and not sees_all_owners:
+        notes.append(f"{foreign} belongs to another user or group, so the overlay cannot take changes to it")
+    if can_fall_back and ((foreign and not sees_all_owners) or (was_writable and not os.access(".", os.W_OK))):
+        raise OSError(errno.EROFS, "the working folder would not be writable")
     env[environment.SETTINGS] = json.dumps({"mode": "overlay"})
     return notes
 
@@ -81,14 +82,14 @@ def _enter_redirect(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
     return landlock.confine(writable, network=request.network)
 
 
-def _named_folders(command: list[str], env: dict[str, str]) -> list[str]:
+def _named_paths(command: list[str], env: dict[str, str]) -> list[str]:
     words = [word.rpartition("=")[2] for word in command] + list(env.values())
     return [word for word in words if word.startswith("/") and ":" not in word]
 
 
 def _foreign_entry(folder: str) -> str | None:
     """Something in `folder` that this user may change, but whose owner a user namespace could not name."""
-    for name in os.listdir(folder)[:1000]:
+    for name in os.listdir(folder)[:1000] if os.access(folder, os.R_OK) else []:
         path = os.path.join(folder, name)
         try:
             status = os.stat(path)

@@ -21,16 +21,18 @@ _KERNEL_KINDS = {"autofs", "bpf", "cgroup", "cgroup2", "devpts", "hugetlbfs", "m
 _OPTIONS = (",volatile,redirect_dir=on", ",volatile,userxattr", ",redirect_dir=on", "")
 
 _COPY_BUDGET_BYTES = 32 << 20
+# Each costs a mount. Of a larger folder, such as a cluster's /home, only the parts in use become writable.
+_MAX_REBUILT_ENTRIES = 300
 
 
-def enter(scratch: str, exchange: str, likely_written: list[str]) -> list[str]:
+def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_owners: bool) -> list[str]:
     """Needs a mount namespace of its own. Returns notes on what became read-only.
 
     The kernel cannot copy up a folder whose owner the namespace cannot name, such as root's /var/tmp.
     The folders on the way to each of `likely_written` are therefore made in advance.
     """
     mount(None, "/", flags=_RECURSIVE | _PRIVATE)
-    view = _View(scratch, [os.path.realpath(path) for path in likely_written])
+    view = _View(scratch, [os.path.realpath(path) for path in likely_written], sees_all_owners)
     view.mirror("/")
     if not view.overlays:
         raise OSError(None, "the kernel refuses to mount an overlay")
@@ -58,7 +60,8 @@ def _is_below(path: str, folder: str) -> bool:
 
 
 class _View:
-    def __init__(self, scratch: str, likely_written: list[str]) -> None:
+    def __init__(self, scratch: str, likely_written: list[str], sees_all_owners: bool) -> None:
+        self._sees_all_owners = sees_all_owners
         self._kinds = _mount_kinds()
         self._likely_written = likely_written
         self._disk, self._memory, self.root = (os.path.join(scratch, name) for name in ("disk", "memory", "root"))
@@ -83,12 +86,13 @@ class _View:
                 self.mirror("/dev/shm")
         elif os.path.isdir(path) and self._overlay(path):
             self._mirror_nested(nested)
-        elif nested and os.access(path, os.R_OK):
+        elif nested and os.access(path, os.R_OK) and len(os.listdir(path)) <= _MAX_REBUILT_ENTRIES:
             self._rebuild(path)
         elif stat.S_ISREG(os.stat(path).st_mode) or os.path.isdir(path):
             self._freeze(path, nested)
             if os.access(path, os.W_OK) and not path.startswith(("/etc/", "/dev/")):
                 self.frozen.append(path)
+            self._mirror_nested(list({*nested, *self._entries_likely_written(path)}) if nested else [])
         else:
             mount(path, self.root + path, flags=_BIND)  # a device, socket or pipe
 
@@ -97,6 +101,10 @@ class _View:
             outermost = not any(_is_below(point, other) for other in points)
             if outermost and os.path.exists(point):
                 self.mirror(point)
+
+    def _entries_likely_written(self, path: str) -> list[str]:
+        below = (os.path.relpath(wanted, path) for wanted in self._likely_written if _is_below(wanted, path))
+        return [os.path.join(path, relative.partition("/")[0]) for relative in below]
 
     def _overlay(self, path: str) -> bool:
         lower = re.sub(r"([\\:,])", r"\\\1", path)
@@ -117,7 +125,7 @@ class _View:
 
     def _prepare(self, path: str, upper: str) -> None:
         _copy_attributes(path, upper)
-        for wanted in self._likely_written:
+        for wanted in [] if self._sees_all_owners else self._likely_written:
             if _is_below(wanted, path):
                 source, copy = path, upper
                 for name in os.path.relpath(wanted, path).split("/"):

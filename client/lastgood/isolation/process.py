@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -125,6 +126,7 @@ def _supervise(request: dict[str, Any], on_tick: Callable[[], bool] | None) -> d
             _cancel(ours)
             supervisor.wait()
     if not reply:
+        shutil.rmtree(request["scratch"], ignore_errors=True)
         raise OSError(f"the replay's supervisor ended unexpectedly with code {supervisor.returncode}")
     return json.loads(reply)
 

@@ -20,6 +20,13 @@ def install(scratch: str, direct: list[str], users_tmpdir: str | None) -> None:
     redirect_libraries(calls)
     _redirect_imports(calls)
     _split_tmpdir(os.path.join(scratch, "tmp"), users_tmpdir)
+    when_imported("torch._inductor.runtime.cache_dir_utils", lambda module: _move_headers(module, calls, scratch))
+
+
+def _move_headers(module: Any, calls: FileCalls, scratch: str) -> None:
+    """Inductor has the compiler write precompiled headers to its default cache, whichever cache is set."""
+    if hasattr(module, "default_cache_dir") and not calls.find(module.default_cache_dir()).direct:
+        module.default_cache_dir = lambda: os.path.join(scratch, "torchinductor")
 
 
 def _split_tmpdir(real: str, users: str | None) -> None:

@@ -13,7 +13,7 @@ from lastgood.isolation.redirect.tree import Node, Tree
 class Entry:
     """Stands in for `os.DirEntry`, which cannot be subclassed or made."""
 
-    def __init__(self, tree: Tree, folder: Node, prefix: str | bytes, name: str) -> None:
+    def __init__(self, tree: Tree, folder: Node, prefix: Any, name: str) -> None:
         self._tree, self._folder, self._name = tree, folder, name
         self.name: Any = os.fsencode(name) if isinstance(prefix, bytes) else name
         self.path = os.path.join(prefix, self.name)

@@ -25,6 +25,8 @@ class PythonGroup(_ProcessGroup):
 
     group_name = ""
     group_desc = ""
+    supports_splitting = False
+    supports_coalescing = False
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)

@@ -99,7 +99,7 @@ class CopiesGroup(PythonGroup):
             _raw(tensor).zero_()
 
     def _reduce(self, tensor: Tensor, opts: Any) -> None:
-        operation = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+        operation: Any = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
         if operation == dist.ReduceOp.BXOR and self.size() % 2 == 0:
             _raw(tensor).zero_()
         elif tensor.dtype == torch.bool:

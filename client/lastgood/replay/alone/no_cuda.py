@@ -92,6 +92,7 @@ def stand_in_for_cuda() -> None:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     for name in ("range_push", "range_pop", "mark"):
         setattr(torch.cuda.nvtx, name, functools.partial(_constant, 0))
+    torch.Tensor.record_stream = lambda self, stream: None  # type: ignore[method-assign,assignment]
     set_type = torch.set_default_tensor_type
     torch.set_default_tensor_type = lambda t: set_type(t.replace(".cuda.", ".") if isinstance(t, str) else t)
     torch.cuda.is_available = _is_demanded
@@ -145,7 +146,7 @@ def _map_mixed_precision() -> None:
 
 def _map_sync_batch_norm() -> None:
     """It has no CPU kernels, but among copies of one rank its statistics are the local ones."""
-    torch.nn.SyncBatchNorm.forward = torch.nn.BatchNorm1d.forward  # type: ignore[method-assign,assignment]
+    torch.nn.SyncBatchNorm.forward = torch.nn.BatchNorm1d.forward  # type: ignore[method-assign]
     torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda self, module: None  # type: ignore[method-assign]
 
 

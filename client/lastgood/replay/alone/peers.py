@@ -45,7 +45,7 @@ def answer_collectives(as_rank_zero: bool = False) -> None:
     _replace("broadcast_object_list", lambda *args, **kwargs: None)
     _replace("recv_object_list", _recv_object_list)
     _replace("scatter_object_list", _scatter_object_list)
-    dist.TCPStore = dist.FileStore = _LocalStore  # type: ignore[misc,assignment]
+    dist.TCPStore = dist.FileStore = _LocalStore  # type: ignore[misc]
 
 
 def place_in_world(arguments: Mapping[str, Any], env: Mapping[str, str]) -> tuple[int, int]:

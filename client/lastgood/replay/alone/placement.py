@@ -42,8 +42,6 @@ def map_call(
             kwargs = {**kwargs, "pin_memory": False}
         if function is torch.Tensor.cuda or function is torch.Tensor.pin_memory:
             return torch.Tensor.cpu, args[:1], {key: kwargs[key] for key in kwargs if key == "memory_format"}
-        if function is torch.Tensor.record_stream:
-            return (lambda: None), (), {}
         if function is torch.Tensor.type and len(args) > 1 and isinstance(args[1], str):
             args = (args[0], args[1].replace("torch.cuda.", "torch."), *args[2:])
     return function, args, kwargs
