@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.cuda import nccl
 from torch.distributed import distributed_c10d
 
 from lastgood.replay.alone.rebinding import rebind
@@ -83,6 +84,8 @@ def make_every_group_with(make: Callable[[int, int], PythonGroup]) -> None:
     rebind(original, new_group, "torch.distributed")
     # With no peers there is nobody to meet in the store.
     distributed_c10d._store_based_barrier = lambda *args, **kwargs: None
+    if not dist.is_nccl_available():  # torch 2.4 logs the version for any group that calls itself "nccl"
+        nccl.version = lambda: (0, 0, 0)
 
 
 def report_backend(group: Any, backend: str) -> None:
