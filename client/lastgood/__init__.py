@@ -1,1 +1,7 @@
-"""A watchdog for PyTorch training."""
+"""A watchdog for PyTorch training. `lastgood run` needs none of this API; see docs/api.md for when it helps."""
+
+from lastgood.api import check, limit, name_samples, set_epoch, step, track, watch
+from lastgood.errors import BadBatchError
+
+__version__ = "0.1.0"
+__all__ = ["BadBatchError", "check", "limit", "name_samples", "set_epoch", "step", "track", "watch"]

@@ -15,6 +15,7 @@ DEVICE_ERROR = "device_error"
 STALL = "stall"
 KILLED = "killed"
 CRASH = "crash"
+PEER_LOST = "peer_lost"
 NONE = "none"
 
 ASSERT_FAMILIES = frozenset(
@@ -37,6 +38,7 @@ MEANING: dict[str, str] = {
     STALL: "A rank is alive but has stopped finishing steps.",
     KILLED: "A rank was killed from outside, for example by the kernel's out-of-memory killer.",
     CRASH: "A rank ended abnormally, for example with a segmentation fault.",
+    PEER_LOST: "The ranks on this node lost a peer on another.",
     NONE: "The log shows no device-side assert and no other failure that lastgood knows.",
 }
 

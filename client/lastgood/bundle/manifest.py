@@ -1,0 +1,114 @@
+"""Opens and verifies bundles."""
+
+import hashlib
+import json
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from lastgood import documents
+from lastgood.bundle.tensors import CHUNK
+from lastgood.documents import Json
+from lastgood.errors import LastgoodError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MAX_FILES = 10_000
+
+ID_PATTERN = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,12}")
+_PATH_PATTERN = re.compile(r"(?:\w[\w.-]{0,99}/){0,4}\w[\w.-]{0,99}", re.ASCII)
+
+
+def new_id(when: float) -> str:
+    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime(when)) + os.urandom(3).hex()
+
+
+def checksum(manifest: Json) -> str:
+    body = {key: value for key, value in manifest.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(body, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def check_path(path: str) -> str:
+    if not _PATH_PATTERN.fullmatch(path) or path == MANIFEST:
+        raise LastgoodError(f"{path[:200]!r} is not a path that a bundle may hold")
+    return path
+
+
+def validate(manifest: Json, what: str) -> Json:
+    version = manifest.get("format")
+    if isinstance(version, int) and version > FORMAT:
+        raise LastgoodError(f"{what} has format {version}, and this lastgood reads up to {FORMAT}: upgrade lastgood")
+    if version != FORMAT or manifest.get("checksum") != checksum(manifest):
+        raise LastgoodError(f"{what} is damaged: its manifest does not match its checksum")
+    files, incident = manifest.get("files"), manifest.get("incident")
+    if not isinstance(files, dict) or not isinstance(incident, dict) or not isinstance(manifest.get("recording"), dict):
+        raise LastgoodError(f"{what} is damaged: its manifest lacks the files, the incident or the recording")
+    if not ID_PATTERN.fullmatch(str(incident.get("id"))):
+        raise LastgoodError(f"{what} is damaged: its id is malformed")
+    if len(files) > MAX_FILES:
+        raise LastgoodError(f"{what} lists more than {MAX_FILES} files")
+    for path, entry in files.items():
+        check_path(path)
+        well_formed = isinstance(entry, dict) and isinstance(entry.get("sha256"), str)
+        if not well_formed or not isinstance(entry.get("size"), int) or entry["size"] < 0:
+            raise LastgoodError(f"{what} is damaged: {path} has no size or checksum")
+    return manifest
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    manifest: Json
+
+    @classmethod
+    def open(cls, folder: Path) -> "Bundle":
+        """Checks the manifest only; `verify` reads every file."""
+        try:
+            manifest = documents.read(folder / MANIFEST)
+        except OSError as error:
+            raise LastgoodError(f"{folder} is not a bundle: {MANIFEST}: {error.strerror}") from None
+        return cls(folder, validate(manifest, f"the bundle {folder}"))
+
+    @property
+    def incident(self) -> Json:
+        return self.manifest["incident"]
+
+    @property
+    def recording(self) -> Json:
+        """Empty when no rank's steps are in the bundle."""
+        return self.manifest["recording"]
+
+    @property
+    def files(self) -> dict[str, Json]:
+        return self.manifest["files"]
+
+    @property
+    def size(self) -> int:
+        return sum(entry["size"] for entry in self.files.values())
+
+    def path(self, name: str) -> Path:
+        """Where a listed file lies. Unlisted names and links that lead outside are refused."""
+        path = self.folder / name
+        if name not in self.files or path.resolve() != self.folder.resolve() / name or not path.is_file():
+            raise LastgoodError(f"the bundle {self.folder} is damaged: {name[:200]} is missing or not a plain file")
+        return path
+
+    def document(self, name: str) -> Json:
+        return documents.read(self.path(name))
+
+    def verify(self) -> "Bundle":
+        for name, entry in self.files.items():
+            path = self.path(name)
+            if path.stat().st_size != entry["size"] or file_digest(path) != entry["sha256"]:
+                raise LastgoodError(f"the bundle {self.folder} is damaged: {name} does not match its checksum")
+        return self

@@ -1,0 +1,9 @@
+"""The errors that lastgood raises on purpose."""
+
+
+class LastgoodError(Exception):
+    """Bad input or a missing resource. The message is one line that names the cause."""
+
+
+class BadBatchError(RuntimeError):
+    """Raised into the training script by an explicit `on_fault` policy, and by nothing else."""

@@ -1,0 +1,90 @@
+"""Who this rank is, and how to start it again."""
+
+import multiprocessing
+import os
+import platform
+import re
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from lastgood import __version__, environment
+from lastgood.documents import Json
+from lastgood.processes import start_time
+from lastgood.replay.alone.spawned import identify
+
+
+def _number(variables: Mapping[str, str], *names: str) -> int | None:
+    return next((int(variables[name]) for name in names if variables.get(name, "").isdigit()), None)
+
+
+def local_ranks() -> int:
+    known = _number(os.environ, "LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
+    return known or min(_number(os.environ, "WORLD_SIZE") or place_in_job()[1], 8)
+
+
+def place_in_job() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return _number(os.environ, "RANK", "LOCAL_RANK") or 0, _number(os.environ, "WORLD_SIZE") or 1
+
+
+def job_name(chosen: str | None, world_size: int) -> str | None:
+    """The same on every node of a job, and safe in a label and a shell command."""
+    rendezvous = os.environ.get("TORCHELASTIC_RUN_ID", "none")
+    name = chosen or os.environ.get("SLURM_JOB_ID") or (rendezvous if rendezvous != "none" else None)
+    if not name and world_size > local_ranks() and "MASTER_ADDR" in os.environ:
+        name = f"{os.environ['MASTER_ADDR']}-{os.environ.get('MASTER_PORT')}"
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("-")[:64] if name else None
+
+
+def age_seconds() -> float:
+    started = start_time(os.getpid())
+    if started is None:
+        return 0.0
+    return float(Path("/proc/uptime").read_text().split()[0]) - started / os.sysconf("SC_CLK_TCK")
+
+
+def _command() -> Json:
+    parent = multiprocessing.parent_process()
+    if parent is None:
+        return {"command": [sys.executable, *sys.orig_argv[1:]], "spawned": None}
+    # A spawned rank's own command line cannot be run again; its parent's can.
+    words = Path(f"/proc/{parent.pid}/cmdline").read_bytes().split(b"\0")[1:-1]
+    return {"command": [sys.executable, *map(os.fsdecode, words)], "spawned": list(identify())}
+
+
+def describe(cwd: str, job: str | None) -> Json:
+    rank, world_size = place_in_job()
+    parent = multiprocessing.parent_process()
+    launcher = (parent and parent.pid) or os.getppid()
+    launched = parent is not None or "TORCHELASTIC_RUN_ID" in os.environ
+    run = os.environ.get(environment.RUN)
+    # The ranks of one attempt share a rendezvous address, whoever started them.
+    meeting = f"{launcher}" if launched else os.environ.get("MASTER_PORT", "") if world_size > 1 else f"{os.getpid()}"
+    restart = _number(os.environ, "TORCHELASTIC_RESTART_COUNT") or 0
+    script = Path(sys.argv[0]).stem if sys.argv and sys.argv[0] else "python"
+    return {
+        **_command(),
+        "run": run,
+        "job": job_name(job, world_size) or job_name(f"{script}-{run or meeting}", 1),
+        "attempt": f"{socket.gethostname()}/{run or os.environ.get('SLURM_JOB_ID', '')}/{meeting}/{restart}",
+        "restart": restart,
+        "rank": rank,
+        "world_size": world_size,
+        "local_ranks": _number(os.environ, "LOCAL_WORLD_SIZE"),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "pid_started": start_time(os.getpid()),
+        "launcher": [launcher, start_time(launcher)] if launched else None,
+        "cwd": cwd,
+        "versions": {
+            "lastgood": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+        },
+    }

@@ -1,0 +1,69 @@
+"""Puts the taps in place and gives them a recorder."""
+
+import functools
+import os
+import threading
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from lastgood import api, settings
+from lastgood.hook.boundary import boundary
+from lastgood.hook.recorder import Recorder
+from lastgood.hook.taps import exits, loaders, model
+from lastgood.hook.torch_private import never_compile
+
+
+@never_compile
+def dispatch(name: str, *arguments: Any) -> Any:
+    if is_compiling() or (name in ("mark_step", "track", "check") and not model.is_observable()):
+        return None
+    return boundary(name, *arguments)
+
+
+class _Starter:
+    """Stands in until the first call, so that settings given to a later `watch()` still count."""
+
+    def __init__(self, cwd: str, variables: dict[str, str], overrides: dict[str, Any]) -> None:
+        self.recorder: Recorder | None = None
+        self._arguments = cwd, variables, overrides
+
+    def __getattr__(self, name: str) -> Any:
+        cwd, variables, overrides = self._arguments
+        if self.recorder is None:
+            self.recorder = Recorder(settings.load(overrides), cwd, variables)
+        boundary.listener = self.recorder
+        return getattr(self.recorder, name)
+
+    def broke(self, error: Exception) -> None:
+        if self.recorder is None:
+            raise error
+        self.recorder.broke(error)
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """The ending is noted even after the recorder has stopped."""
+        if boundary.listener is not None and boundary.listener is self.recorder:
+            boundary(method, *arguments)
+        elif self.recorder is not None:
+            getattr(self.recorder, method)(*arguments)
+
+    def forked(self) -> None:
+        """A forked child may be a rank of its own, or a loader worker, which will say so."""
+        if self.recorder and self.recorder.spool:
+            self.recorder.spool.ending.forked()
+        self.inherited = self.recorder  # freeing it would touch the parent's device memory
+        self.recorder = None
+        boundary.lock = threading.RLock()
+        boundary.listener = self
+        model.gate.busy = model.gate.in_backward = False
+        model.gate.thread = None
+
+
+def install(cwd: str, variables: dict[str, str], overrides: dict[str, Any]) -> None:
+    starter = _Starter(cwd, variables, overrides)
+    model.install()
+    loaders.install()
+    exits.install(functools.partial(starter.tell, "failed"), functools.partial(starter.tell, "exiting"))
+    os.register_at_fork(after_in_child=starter.forked)
+    api.dispatch = dispatch
+    boundary.listener = starter

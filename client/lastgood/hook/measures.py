@@ -1,0 +1,75 @@
+"""One step's scalars. Host values are read at once; device values wait here until the step's row is posted."""
+
+from time import perf_counter
+
+import torch
+
+from lastgood.documents import Json
+from lastgood.hook import statistics
+from lastgood.hook.devices import Device
+from lastgood.hook.torch_private import local_part
+from lastgood.hook.values import CAPACITY
+from lastgood.hook.window import Entry
+
+_RESERVED = ("loss", "gradient_norm", "scale")
+_MAX_NAME = 48
+
+
+class Measures:
+    def __init__(self, entry: Entry, device: Device) -> None:
+        self.entry = entry
+        self.started = perf_counter()
+        self.forward_seconds: float | None = None
+        self.on_host: dict[str, float] = {}
+        self.on_device: dict[str, torch.Tensor] = {}
+        self.posted: list[str] = []
+        self.checks: dict[str, Json] = {}
+        self._device = device
+
+    def _has_room(self, name: str) -> bool:
+        extras = (self.on_host.keys() | self.on_device.keys() | {name}) - set(_RESERVED)
+        return name in _RESERVED or len(extras) <= CAPACITY - len(_RESERVED)
+
+    def put(self, name: str, value: torch.Tensor | float) -> None:
+        """A later value replaces an earlier one, unless that one was not finite."""
+        if name not in _RESERVED and not self._has_room(name):
+            return
+        if isinstance(value, torch.Tensor):
+            if (local := local_part(value)) is None or local.is_complex():
+                return
+            if self._device.holds(local):
+                earlier = self.on_device.get(name)
+                local = local.reshape(()).to(torch.float64, copy=True)  # the script may change its own in place
+                self.on_device[name] = local if earlier is None else torch.where(earlier.isfinite(), local, earlier)
+                return
+            if not local.is_cpu:
+                return
+            value = local.item()
+        earlier_value = self.on_host.get(name, 0.0)
+        if earlier_value - earlier_value == 0:
+            self.on_host[name] = float(value)
+
+    def put_range(self, name: str, tensor: torch.Tensor) -> None:
+        if (local := local_part(tensor)) is None or not statistics.has_range(local):
+            return
+        local = local.detach()
+        if self._device.holds(local) or local.is_cpu:
+            found = statistics.device_range(local) if self._device.holds(local) else statistics.host_range(local)
+            for part, value in zip(("min", "max", "non_finite"), found, strict=False):
+                self.put(f"{part}:{name[:_MAX_NAME]}", value)
+
+    def put_check(self, condition: torch.Tensor | bool, details: Json) -> None:
+        name = f"check:{len(self.checks)}"
+        if self._has_room(name):
+            self.checks[name] = details
+            self.put(name, condition.all() if isinstance(condition, torch.Tensor) else float(bool(condition)))
+
+    def put_gradients(self, parameters: list[torch.Tensor]) -> None:
+        gradients = statistics.gradients(parameters)
+        chosen = [gradient for gradient in gradients if self._device.holds(gradient)]
+        if chosen:
+            self.put("gradient_norm", statistics.total_norm(chosen))
+        elif chosen := [gradient for gradient in gradients if gradient.is_cpu]:
+            norm = statistics.total_norm(chosen).item()
+            overflowed = norm - norm != 0 and statistics.all_finite(chosen)  # only the sum of squares did
+            self.put("gradient_norm", torch.finfo(torch.float32).max if overflowed else norm)

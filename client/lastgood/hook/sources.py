@@ -1,0 +1,90 @@
+"""Where batches come from: a source is a loader, a pass is one iteration over it, a fetch is one batch of a pass."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from lastgood.hook.structure import tensors_in
+from lastgood.hook.torch_private import view_base
+
+LOADER, INPUTS, MARKED = "loader", "inputs", "marked"
+_IDENTIFYING_TENSORS = 8
+
+
+@dataclass(eq=False)
+class Source:
+    key: str
+    kind: str
+    ordinal: int
+    passes: int = 0
+
+
+@dataclass(eq=False)
+class Pass:
+    source: Source
+    number: int
+    epoch: int
+    held: bool = False  # a wrapper that we know fetches ahead, and tells us when it hands a batch over
+    fetched: int = 0
+    bound: int = 0
+    ended: bool = False
+    in_order: bool = False  # the script takes its batches oldest first, not newest
+    in_bursts: bool = False
+    by_identity: bool = False  # the fetched tensors themselves reach the model
+    at_fetch: bool = False  # no forward pass is visible, so a step begins with its fetch
+    callers: list[tuple[int, Any, int]] = field(default_factory=list)
+    ahead: list["Fetch"] = field(default_factory=list)
+    iterator: Any = None  # a weak reference
+    extra: Any = None  # the listener's own
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended or (self.iterator is not None and self.iterator() is None)
+
+
+@dataclass(eq=False)
+class Fetch:
+    pass_: Pass
+    payload: Any
+    fresh: bool = True  # handed over since the last step began
+    tensors: list[Any] = field(default_factory=list)
+
+    def remember(self, batch: Any) -> None:
+        """Weak references, because the address of a freed tensor is soon another's."""
+        for count, tensor in enumerate(tensors_in(batch)):
+            if count == _IDENTIFYING_TENSORS:
+                break
+            self.tensors.append(weakref.ref(view_base(tensor)))
+
+    def is_among(self, tensor_ids: set[int]) -> bool:
+        return any(id(reference()) in tensor_ids for reference in self.tensors)
+
+    @property
+    def is_alive(self) -> bool:
+        return any(reference() is not None for reference in self.tensors)
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except Exception:  # datasets without a length raise what they like
+        return None
+
+
+def loader_key(loader: Any) -> str:
+    """The same in a replay, even where the script builds a new loader for each epoch."""
+    from torch.utils.data import IterableDataset
+
+    dataset, batches = loader.dataset, loader.batch_sampler
+    size = "" if isinstance(dataset, IterableDataset) else length_of(dataset) or ""
+    sampler = getattr(batches, "sampler", None)
+    return (
+        f"{type(dataset).__name__}[{size}]/{loader.batch_size}/{type(batches if sampler is None else sampler).__name__}"
+    )
+
+
+def sampler_epoch(loader: Any) -> int | None:
+    for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
+        if isinstance(epoch := getattr(sampler, "epoch", None), int):
+            return epoch
+    return None

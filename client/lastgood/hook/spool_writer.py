@@ -1,0 +1,111 @@
+"""The writing end of one rank's spool, and the rank's care for the relay that reads it."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from lastgood import documents, environment, locks
+from lastgood.documents import Json
+from lastgood.hook import identity
+from lastgood.hook.boundary import warn_once
+from lastgood.hook.ending import Ending
+from lastgood.hook.values import Values
+from lastgood.hook.window import Stored
+from lastgood.settings import Settings
+from lastgood.spool import layout
+from lastgood.spool.batch_files import to_json
+from lastgood.spool.relay_process import start_relay
+from lastgood.spool.ring import RingWriter
+
+_MAX_RELAY_STARTS = 5
+
+
+class SpoolWriter:
+    def __init__(self, settings: Settings, cwd: str, variables: dict[str, str]) -> None:
+        root, budget = layout.choose(settings, identity.local_ranks())
+        run = os.environ.get(environment.RUN, "alone")
+        self.folder = Path(tempfile.mkdtemp(prefix=f"{layout.FOLDER_PREFIX}{run}-", dir=root))
+        self.budget = max(0, budget - layout.FIXED_BYTES)
+        self._settings, self._cwd = settings, cwd
+        self._facts: Json = {"device": {"type": "cpu"}, "startup_seconds": identity.age_seconds()}
+        self._identity: Json = {}
+        self._rng: tuple[bytes, int | None] = (b"", None)
+        self._relays: list[subprocess.Popen[bytes]] = []
+        try:
+            for name in (layout.BATCHES, layout.FREE):
+                (self.folder / name).mkdir()
+            documents.write(
+                self.folder / layout.ENVIRONMENT, {"rank": variables, "settings": settings.as_environment()}
+            )
+            self.fetches, self.steps, self.ends, self._rngs, self._events = (
+                RingWriter(self.folder, name) for name in layout.RINGS
+            )
+            self.values = Values(self.folder)
+            self.describe()
+            self.ending = Ending(self.folder)
+            self._start_relay()
+        except BaseException:
+            shutil.rmtree(self.folder, ignore_errors=True)
+            raise
+
+    @property
+    def identity(self) -> Json:
+        return self._identity
+
+    def describe(self, **facts: Any) -> None:
+        """Called again as the device, the rank and the loaders become known."""
+        self._facts.update(facts)
+        described = {**identity.describe(self._cwd, self._settings.job), **self._facts}
+        if self._identity and described["world_size"] <= self._identity["world_size"]:
+            described = {**self._identity, **self._facts}  # the process group may be gone by now
+        if described != self._identity:
+            self._identity = described
+            documents.write(self.folder / layout.IDENTITY, described)
+
+    def add_rng(self, state: bytes) -> int | None:
+        if state != self._rng[0]:
+            self._rng = state, self._rngs.append(state)
+        return self._rng[1]
+
+    def add_fetch(self, record: Json) -> int:
+        while self.fetches.append(to_json(record).encode()) is None:
+            record["fields"].pop()  # statistics give way; the rest of a record always fits
+        return self.fetches.last
+
+    def add_event(self, kind: str, **details: Any) -> None:
+        self._events.append(to_json({"kind": kind, "time": time.time(), **details}).encode())
+
+    def freeze(self, episode: int, reason: Json, batches: set[Stored]) -> Path:
+        """Set the evidence aside as a spool of its own, which the relay removes once it is sealed."""
+        partial = self.folder / f".{layout.FROZEN_PREFIX}{episode}"
+        (partial / layout.BATCHES).mkdir(parents=True)
+        for name in (*layout.RINGS, layout.VALUES, layout.ARENA, layout.LOADERS, layout.WEIGHTS_LAYOUT):
+            if (self.folder / name).exists():
+                shutil.copyfile(self.folder / name, partial / name)
+        linked = [f"{layout.BATCHES}/{stored.record['file']}" for stored in batches if stored.record["file"]]
+        for name in (layout.WEIGHTS, *linked):
+            if (self.folder / name).exists():
+                os.link(self.folder / name, partial / name)
+        for stored in batches:
+            stored.frozen = True
+        documents.write(partial / layout.FROZEN_REASON, {**reason, "episode": episode, "time": time.time()})
+        return partial.rename(self.folder / f"{layout.FROZEN_PREFIX}{episode}")
+
+    def _start_relay(self) -> None:
+        if len(self._relays) < _MAX_RELAY_STARTS and (relay := start_relay(self.folder)):
+            self._relays.append(relay)
+
+    def look_after_relay(self) -> None:
+        for relay in self._relays:
+            relay.poll()
+        if not locks.is_held(self.folder / layout.RELAY_LOCK):
+            warn_once("relay", "this rank's relay died and is being restarted; training goes on")
+            self._start_relay()
+        elif environment.RUN not in os.environ and (
+            warning := documents.read_if_there(self.folder / layout.RELAY_WARNING)
+        ):
+            warn_once("relay", warning["message"])

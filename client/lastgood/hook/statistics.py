@@ -1,0 +1,60 @@
+"""Reductions of tensors. They return tensors, so that the caller decides whether reading them may wait."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+
+from lastgood.hook import torch_private
+from lastgood.hook.torch_private import foreach_norm, local_part
+
+_REDUCIBLE = frozenset(
+    {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16}
+    | {torch.int8, torch.uint8, torch.bool}
+)
+
+
+def has_range(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in _REDUCIBLE and tensor.numel() > 0
+
+
+def host_range(tensor: torch.Tensor) -> tuple[float, float, int]:
+    """Min, max and non-finite count. The count is twenty times dearer, and only a non-finite end calls for it."""
+    ends = torch.aminmax(tensor)
+    low, high = ends[0].item() + 0, ends[1].item() + 0
+    if math.isfinite(low) and math.isfinite(high):
+        return low, high, 0
+    return low, high, tensor.numel() - int(torch.isfinite(tensor).sum())
+
+
+def device_range(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    low, high = torch.aminmax(tensor)
+    return (low, high, (~torch.isfinite(tensor)).sum()) if tensor.is_floating_point() else (low, high)
+
+
+def gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    found = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is None:
+            continue
+        dense = torch_private.sparse_values(gradient) if gradient.is_sparse else local_part(gradient)
+        if dense is not None:
+            found.append(dense)
+    return found
+
+
+def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The 2-norm of tensors on one device, accumulated so that finite float16 values do not overflow."""
+    groups: dict[torch.dtype, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault(tensor.dtype, []).append(tensor)
+    norms = []
+    for dtype, group in groups.items():
+        wider = {"dtype": torch.float32} if dtype in (torch.float16, torch.bfloat16) else {}
+        norms += foreach_norm(group, 2, **wider)
+    return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
+    """Waits for the device: for host tensors and replays only."""
+    return all(bool(torch.isfinite(tensor).all()) for tensor in tensors)

@@ -1,0 +1,139 @@
+"""Takes a batch of any shape apart into named tensors and the structure around them."""
+
+import dataclasses
+import io
+import json
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import Dataset
+
+MAX_DEPTH = 32
+MAX_NODES = 50_000
+MAX_TENSORS = 4096
+MAX_TEXT_BYTES = 4 << 20
+
+ROOT = "batch"
+_SCALARS = frozenset({int, float, bool, type(None)})
+_OPAQUE = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, Dataset)
+
+
+def key_path(path: str, key: object) -> str:
+    return f"{path}[{json.dumps(key) if isinstance(key, str) else repr(key)}]"
+
+
+def children(value: Any, path: str) -> Iterable[tuple[Any, str, Any]]:
+    """The key, path and value of each part of a container or object."""
+    if isinstance(value, Mapping):
+        return ((key, key_path(path, key), item) for key, item in value.items())
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        names: Iterable[str] = value._fields
+    elif isinstance(value, list | tuple):
+        return ((position, f"{path}[{position}]", item) for position, item in enumerate(value))
+    elif isinstance(value, _OPAQUE):
+        return ()
+    elif dataclasses.is_dataclass(value):
+        names = [item.name for item in dataclasses.fields(value)]
+    else:
+        slots = getattr(type(value), "__slots__", ())
+        names = [*getattr(value, "__dict__", ()), *([slots] if isinstance(slots, str) else slots)]
+    return ((name, f"{path}.{name}", getattr(value, name, None)) for name in names if not name.startswith("__"))
+
+
+def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and type(value) not in _SCALARS and not isinstance(value, str):
+        items = value[:64] if type(value) in (list, tuple) else (item for _, _, item in children(value, ""))
+        for item in items:
+            yield from tensors_in(item, depth - 1)
+
+
+@dataclass
+class Parts:
+    """`tree` is JSON: scalars stand for themselves, and {kind: content} for everything else."""
+
+    leaves: dict[str, Any] = field(default_factory=dict)  # tensors and arrays, by path
+    tree: Any = None
+    plain: bool = True  # the tree alone can rebuild the batch
+    complete: bool = True
+    _nodes: int = 0
+    _text_bytes: int = 0
+    _open: set[int] = field(default_factory=set)
+
+    def _visit(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        self._nodes += 1
+        if kind in _SCALARS:
+            return {"float": str(value)} if kind is float and value - value != 0 else value
+        if kind is str:
+            self._text_bytes += len(value)
+            return value if self._text_bytes <= MAX_TEXT_BYTES else self._give_up()
+        if isinstance(value, torch.Tensor) or (kind is numpy.ndarray and value.dtype.kind in "biufc"):
+            if len(self.leaves) >= MAX_TENSORS:
+                return self._give_up()
+            self.leaves[path] = value
+            self.plain &= kind is torch.Tensor or kind is numpy.ndarray
+            return {"tensor": path}
+        if depth >= MAX_DEPTH:
+            return self._give_up()
+        if id(value) in self._open:
+            self.plain = False
+            return {"object": "cycle"}
+        self._open.add(id(value))
+        items = []
+        for key, child_path, child in children(value, path):
+            if self._nodes > MAX_NODES:
+                return self._give_up()
+            items.append((key, self._visit(child, child_path, depth + 1)))
+        self._open.discard(id(value))
+        if kind is list or kind is tuple:
+            return {kind.__name__: [item for _, item in items]}
+        if kind is dict and all(type(key) in (str, int) for key, _ in items):
+            return {"dict": items}
+        self.plain = False
+        return {"object": kind.__name__, "parts": [(str(key), item) for key, item in items]}
+
+    def _give_up(self) -> Any:
+        self.plain = self.complete = False
+        return {"object": "left out"}
+
+
+def take_apart(batch: Any) -> Parts:
+    parts = Parts()
+    parts.tree = parts._visit(batch, ROOT, 0)
+    return parts
+
+
+class _BoundedBuffer(io.BytesIO):
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > MAX_TEXT_BYTES:
+            raise pickle.PicklingError(f"it is over {MAX_TEXT_BYTES >> 20} MiB without its tensors")
+        return super().write(data)
+
+
+class _Pickler(pickle.Pickler):
+    paths: dict[int, str]
+
+    def persistent_id(self, value: Any) -> Any:
+        path = self.paths.get(id(value))
+        if path is None:
+            if isinstance(value, torch.Tensor | torch.nn.Module | Dataset):
+                raise pickle.PicklingError(f"it hides a {type(value).__name__}")  # which might wait for the device
+            return None
+        subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+        return (path, type(value), vars(value)) if subclass else (path, None, None)
+
+
+def pickle_structure(batch: Any, parts: Parts) -> bytes:
+    """The batch with paths in place of its tensors. Raises whatever the batch's own classes raise."""
+    buffer = _BoundedBuffer()
+    pickler = _Pickler(buffer, protocol=4)
+    pickler.paths = {id(leaf): path for path, leaf in parts.leaves.items()}
+    pickler.dump(batch)
+    return buffer.getvalue()

@@ -1,0 +1,149 @@
+"""Taps on forward passes, backward passes, optimizers and GradScaler.
+
+`Module.__call__` is wrapped because global module hooks slow every layer and end up in compiled graphs.
+"""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lastgood.hook.boundary import boundary
+from lastgood.hook.torch_private import is_symbolic, never_compile
+
+
+class _Gate:
+    """Only the calls that the script makes itself count, and only on the thread that trains."""
+
+    busy = False
+    in_backward = False
+    thread: int | None = None
+
+
+class _ThisThread(threading.local):
+    fetching = False  # transforms can be modules, and datasets can hold loaders
+
+
+gate = _Gate()
+this_thread = _ThisThread()
+
+
+@never_compile
+def is_observable() -> bool:
+    if boundary.listener is None or this_thread.fetching or is_symbolic():
+        return False
+    if torch.cuda.is_initialized() and _is_capturing():
+        boundary("graph_capture")
+        return False
+    return True
+
+
+@never_compile
+def _is_capturing() -> bool:
+    try:
+        return torch.cuda.is_current_stream_capturing()
+    except RuntimeError:  # the device has failed; the script's own next call will say so
+        return False
+
+
+@never_compile
+def _is_training_thread() -> bool:
+    if gate.thread is None or threading.get_ident() == _MAIN_THREAD:
+        gate.thread = threading.get_ident()
+    return gate.thread == threading.get_ident()
+
+
+_MAIN_THREAD = threading.main_thread().ident
+
+
+def _tap_forward() -> None:
+    original = torch.nn.Module.__call__
+
+    @never_compile
+    def call_root(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (is_observable() and _is_training_thread()):
+            return original(module, *args, **kwargs)
+        if (replaced := boundary("forward", module, args, kwargs)) is not None:
+            args, kwargs = replaced["args"], replaced["kwargs"]
+        gate.busy = True
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            gate.busy = False
+        if not isinstance(output, torch.Tensor) or isinstance(module, torch.nn.modules.loss._Loss):
+            boundary("forward_done", module, output)
+        return output
+
+    @never_compile
+    def _wrapped_call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or gate.busy:
+            return original(self, *args, **kwargs)
+        return call_root(self, args, kwargs)
+
+    torch.nn.Module.__call__ = _wrapped_call_impl
+
+
+def _tap_backward() -> None:
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    @never_compile
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if is_compiling() or gate.in_backward or not is_observable():
+            return original(tensors, *args, **kwargs)
+        boundary("backward_starting", tensors)
+        was_busy, gate.busy, gate.in_backward = gate.busy, True, True  # checkpointing runs modules again
+        try:
+            original(tensors, *args, **kwargs)
+        finally:
+            gate.busy, gate.in_backward = was_busy, False
+        boundary("backward_done")
+
+    torch.autograd.backward = backward
+
+
+def _tap_optimizers() -> None:
+    original = torch.optim.Optimizer.__init__
+
+    @functools.wraps(original)
+    def create(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if not is_compiling():
+            boundary("optimizer_created", self)
+
+    @never_compile
+    def stepped(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
+        if not is_compiling() and is_observable():
+            boundary("optimizer_stepped", optimizer)
+
+    torch.optim.Optimizer.__init__ = create  # type: ignore[method-assign]
+    register_optimizer_step_post_hook(stepped)
+
+
+def _tap_scaler(kind: Any) -> None:
+    original = kind.scale
+
+    @functools.wraps(original)
+    @never_compile
+    def scale(self: Any, outputs: Any) -> Any:
+        if not is_compiling() and is_observable():
+            boundary("loss_scaled", self, outputs)
+        return original(self, outputs)
+
+    kind.scale = scale
+
+
+def install() -> None:
+    from lastgood.imports import when_imported
+
+    _tap_forward()
+    _tap_backward()
+    _tap_optimizers()
+    _tap_scaler(torch.amp.GradScaler)
+    when_imported(
+        "torch.distributed.fsdp.sharded_grad_scaler",
+        lambda module: _tap_scaler(module.ShardedGradScaler) if hasattr(module, "ShardedGradScaler") else None,
+    )

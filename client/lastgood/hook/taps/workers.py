@@ -1,0 +1,81 @@
+"""What runs in a loader worker: it notes each batch's indices and RNG state, and writes large batches itself.
+
+Writing there keeps a large copy off the training thread, and still puts the batch outside the rank first.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lastgood.hook import torch_private
+from lastgood.hook.batch_writer import Destination, Written, write_batch
+from lastgood.hook.boundary import boundary
+from lastgood.hook.rng import RngReader
+from lastgood.hook.structure import take_apart
+from lastgood.spool.batch_files import LARGE
+
+ORIGINAL_LOOP = torch_private.worker_module._worker_loop
+
+
+@dataclass
+class Envelope:
+    """Travels from a worker to the rank, which opens it before the script sees anything."""
+
+    batch: Any
+    indices: Any
+    rng: bytes
+    written: Written | None = None
+
+    def pin_memory(self) -> "Envelope":
+        self.batch = torch_private.pin_memory(self.batch)
+        return self
+
+
+class _Worker:
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._rng = RngReader()
+
+    def rng(self) -> bytes:
+        return self._rng.read()
+
+    def write_if_large(self, envelope: Envelope) -> None:
+        parts = take_apart(envelope.batch)
+        host = [leaf for leaf in parts.leaves.values() if not isinstance(leaf, torch.Tensor) or leaf.is_cpu]
+        dense = [leaf for leaf in host if getattr(leaf, "layout", torch.strided) is torch.strided]
+        if len(host) == len(parts.leaves) and sum(leaf.nbytes for leaf in dense) >= LARGE:
+            envelope.written = write_batch(envelope.batch, parts, self._destination, envelope.indices, envelope.rng)
+
+    def broke(self, error: Exception) -> None:
+        """The rank records the batches instead, and warns if that fails too."""
+
+
+def _tap_fetcher(kind: Any, has_indices: bool) -> None:
+    original = kind.fetch
+    depth = 0
+
+    def fetch(self: Any, indices: Any) -> Any:
+        nonlocal depth
+        if depth:  # a loader inside the dataset
+            return original(self, indices)
+        rng = boundary("rng")
+        depth += 1
+        try:
+            envelope = Envelope(original(self, indices), indices if has_indices else None, rng or b"")
+        finally:
+            depth -= 1
+        boundary("write_if_large", envelope)
+        return envelope
+
+    kind.fetch = fetch
+
+
+def worker_loop(destination: Destination, *args: Any, **kwargs: Any) -> None:
+    from lastgood.hook.taps.model import this_thread
+
+    this_thread.fetching = True
+    boundary.listener = _Worker(destination)
+    for kind, has_indices in zip(torch_private.FETCHERS, (True, False), strict=True):
+        _tap_fetcher(kind, has_indices)
+    ORIGINAL_LOOP(*args, **kwargs)

@@ -1,0 +1,119 @@
+"""The private torch APIs that the hook uses. tests/hook/test_torch_private.py fails when torch changes one."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.utils.data import _utils, dataloader
+
+_C: Any = torch._C
+_eval_frame = _C._dynamo.eval_frame
+
+set_eval_frame = _eval_frame.set_eval_frame
+DisableTorchFunction = _C.DisableTorchFunction
+DisableTorchDispatch = _C._DisableTorchDispatch
+dispatch_mode_count = _C._len_torch_dispatch_stack
+foreach_norm: Any = torch._foreach_norm
+foreach_copy: Any = torch._foreach_copy_
+
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+WorkerIterator: Any = dataloader._MultiProcessingDataLoaderIter
+worker_module: Any = _utils.worker
+FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
+pin_memory: Any = _utils.pin_memory.pin_memory
+
+_is_jit_tracing = _C._is_tracing
+_is_transformed = _C._are_functorch_transforms_active
+_PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
+
+
+def never_compile(function: Callable[..., Any]) -> Any:
+    """Dynamo may inline this function, but never compiles it as a frame of its own. Needs no import of dynamo."""
+    assert isinstance(function, FunctionType)
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        action = _eval_frame._FrameAction
+        _eval_frame.set_code_exec_strategy(
+            function.__code__, _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        )
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
+def is_symbolic() -> bool:
+    """Under jit.trace, vmap and their kin, tensors have no values to record and our ops would be traced."""
+    return _is_jit_tracing() or _is_transformed()
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The dense values that this process holds, or None for a kind of tensor that we cannot read."""
+    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or torch.nn.parameter.is_lazy(tensor):
+            return None
+    return tensor if tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested) else None
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "_local_tensor") or getattr(tensor, "_is_flat_param", False) or hasattr(tensor, "ds_id")
+
+
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values()
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts in-place changes."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
+def set_loss_scale(scaler: Any, scale: float) -> None:
+    if scaler._scale is None:
+        scaler._init_scale = scale
+    else:
+        scaler._scale.fill_(scale)
+
+
+def is_loss_module(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.modules.loss._Loss)
+
+
+def state_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str, bool]]:
+    """The table and key of each parameter and persistent buffer, and whether it is a buffer.
+
+    Looking there finds a tensor that was reassigned, and is far cheaper than `state_dict`.
+    """
+    buffers = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+    slots = [(module._parameters, name, False) for name in module._parameters]
+    return [*slots, *((module._buffers, name, True) for name in buffers)]
+
+
+def unwrap(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside DDP, DataParallel and torch.compile."""
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif (inner := module._modules.get("_orig_mod")) is not None:
+            module = inner
+        else:
+            return module
+
+
+def fetcher_of(loader: Any) -> Any:
+    """What the loader calls with each batch's indices."""
+    return dataloader._DatasetKind.create_fetcher(
+        loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
+    )
+
+
+def index_sampler(loader: Any) -> Any:
+    return loader._index_sampler

@@ -1,0 +1,53 @@
+"""Carries each step's scalars from the device to the spool, and says when the device has finished a step."""
+
+import struct
+from pathlib import Path
+
+import torch
+
+from lastgood.hook.devices import CpuDevice, Device
+from lastgood.hook.pages import Pages, keep_forever
+from lastgood.spool.layout import ROW_WIDTH, STEP_SLOTS, VALUES
+from lastgood.spool.reader import read_row
+
+CAPACITY = ROW_WIDTH - 1
+_ROW_BYTES = ROW_WIDTH * 8
+
+
+class Values:
+    def __init__(self, spool: Path) -> None:
+        self._pages = Pages(spool / VALUES, STEP_SLOTS * _ROW_BYTES)
+        self._cells = self._pages.words(STEP_SLOTS * ROW_WIDTH)
+        self._landing: memoryview = memoryview(self._pages.memory)
+        self._device: Device = CpuDevice()
+        self._staged = False
+
+    def use(self, device: Device) -> None:
+        self._device = device
+        if not self._pages.share_with(device):
+            # A spool on disk cannot be registered: rows land in pinned memory, and `read` passes them on.
+            with torch.inference_mode(False):
+                staging = device.staging(len(self._pages.memory))
+                staging.copy_(self._pages.bytes)
+                self._cells, self._landing = staging.view(torch.float64), staging.numpy().data
+            self._staged = True
+            keep_forever(staging)
+
+    def post(self, number: int, scalars: list[torch.Tensor]) -> None:
+        start = number % STEP_SLOTS * ROW_WIDTH
+        if isinstance(self._device, CpuDevice):
+            struct.pack_into("<d", self._landing, start * 8, number)
+            return
+        if scalars:
+            row = torch.stack([scalar.reshape(()).to(torch.float64) for scalar in scalars])
+            self._device.copy([self._cells[start + 1 : start + 1 + len(scalars)]], [row])
+        self._device.commit(self._cells, start, number)
+
+    def read(self, number: int) -> tuple[float, ...] | None:
+        """Reads host memory only. None while the device has not finished the step."""
+        row = read_row(self._landing, number)
+        if row is not None and self._staged:
+            start = number % STEP_SLOTS * _ROW_BYTES
+            for first, last in ((start + 8, start + _ROW_BYTES), (start, start + 8)):
+                self._pages.memory[first:last] = self._landing[first:last]
+        return row

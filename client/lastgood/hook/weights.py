@@ -1,0 +1,183 @@
+"""Copies weights and buffers to the spool as each step begins, as often as 1% of the run's time allows."""
+
+import struct
+from pathlib import Path
+from time import perf_counter
+
+import torch
+
+from lastgood import documents
+from lastgood.hook import torch_private
+from lastgood.hook.devices import Device
+from lastgood.hook.models import Models, Weight
+from lastgood.hook.pages import Pages, aligned
+from lastgood.spool.layout import WEIGHTS, WEIGHTS_HEADER, WEIGHTS_LAYOUT
+
+SHARE_OF_TIME = 0.01
+ALWAYS_BELOW = 1 << 20
+_FIRST_CREDIT_SECONDS = 0.05
+_ALLOCATED_BYTES_PER_SECOND = 1e9
+_REFRESH_SECONDS = 10.0
+
+
+def _slot_count(size: int) -> int:
+    return 12 if size < 4 * ALWAYS_BELOW else 3 if size < 1 << 30 else 2
+
+
+class _Slots:
+    """One file of equal slots, for one set of tensors."""
+
+    def __init__(self, spool: Path, weights: list[Weight], count: int, note: str | None) -> None:
+        self.signature = signature(weights)
+        offsets, self.slot_bytes = [], 0
+        for weight in weights:
+            offsets.append(self.slot_bytes)
+            self.slot_bytes += aligned(weight.tensor.nbytes)
+        self.pages = Pages(spool / WEIGHTS, WEIGHTS_HEADER + count * self.slot_bytes)
+        self.words = self.pages.words(count)
+        self.steps = [0] * count
+        starts = [WEIGHTS_HEADER + slot * self.slot_bytes for slot in range(count)]
+        self.views = [
+            [self.pages.view(start + offset, weight.tensor) for offset, weight in zip(offsets, weights, strict=True)]
+            for start in starts
+        ]
+        tensors = [
+            {
+                **{"name": weight.name, "alias": weight.alias, "buffer": weight.is_buffer, "offset": offset},
+                **{"dtype": str(view.dtype)[6:], "shape": list(view.shape), "size": view.nbytes},
+            }
+            for offset, weight, view in zip(offsets, weights, self.views[0], strict=True)
+        ]
+        documents.write(spool / WEIGHTS_LAYOUT, {"starts": starts, "tensors": tensors, "note": note})
+
+    def has_landed(self, slot: int) -> bool:
+        return int(struct.unpack_from("<d", self.pages.memory, slot * 8)[0]) == self.steps[slot]
+
+    def free_slot(self, confirmed: int) -> int | None:
+        """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
+        oldest = min(self.steps)
+        if oldest and not any(oldest < step <= confirmed for step in self.steps):
+            return None
+        return self.steps.index(oldest)
+
+
+def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]]:
+    return [(weight.name, weight.tensor.shape, weight.tensor.dtype) for weight in weights]
+
+
+class WeightKeeper:
+    def __init__(self, spool: Path, models: Models) -> None:
+        self.paused = False  # while the relay reads frozen evidence
+        self.sharded = False
+        self._spool = spool
+        self._models = models
+        self._slots: _Slots | None = None
+        self._seen: int | None = None
+        self._chosen: list[int] = []
+        self._note: str | None = None
+        self._size = 0
+        self._refused = False
+        self._credit, self._cost = _FIRST_CREDIT_SECONDS, 0.0
+        self._clock = self._refreshed = perf_counter()
+
+    @property
+    def bytes_held(self) -> int:
+        return len(self._slots.pages.memory) if self._slots else 0
+
+    def _choose(self, weights: list[Weight], device: Device, room: int) -> None:
+        """Positions are kept, not tensors: the script must be able to free its model."""
+        self.sharded |= any(torch_private.is_sharded(weight.tensor) for weight in weights)
+        readable = [
+            position
+            for position, weight in enumerate(weights)
+            if torch_private.local_part(weight.tensor) is not None
+            and (weight.tensor.is_cpu or device.holds(weight.tensor))
+        ]
+        trained = [at for at in readable if weights[at].tensor.requires_grad or weights[at].is_buffer]
+        some = "some are on another device or of a special type" if len(readable) < len(weights) else None
+        frozen = "frozen parameters are over the spool's budget"
+        for chosen, note in ((readable, some), (trained, frozen)):
+            self._chosen, self._note = chosen, note
+            self._size = sum(aligned(weights[position].tensor.nbytes) for position in chosen)
+            if 2 * self._size <= room and not self.sharded:
+                return
+        self.give_up("they are sharded over the ranks" if self.sharded else "they are over the spool's budget")
+
+    def restart(self) -> None:
+        """The model has moved to a device, which needs pages that it can copy into."""
+        self._remove_slots()
+        self._models.refresh()
+
+    def give_up(self, reason: str) -> None:
+        self._chosen = []
+        if self._slots is None or self._remove_slots():
+            documents.write(self._spool / WEIGHTS_LAYOUT, {"absent": reason})
+
+    def _remove_slots(self) -> bool:
+        if self._slots and all(map(self._slots.has_landed, range(len(self._slots.steps)))):
+            (self._spool / WEIGHTS_LAYOUT).unlink(missing_ok=True)
+            self._slots.pages.remove()
+            self._slots = None
+        return self._slots is None
+
+    def _allocate(self, weights: list[Weight], device: Device, room: int, forced: bool) -> None:
+        count = min(_slot_count(self._size), room // max(1, self._size))
+        if (
+            self._size >= ALWAYS_BELOW
+            and not forced
+            and self._credit < count * self._size / _ALLOCATED_BYTES_PER_SECOND
+        ):
+            return
+        if not self._remove_slots():
+            return
+        try:
+            self._slots = _Slots(self._spool, weights, count, self._note)
+            if self._slots.pages.share_with(device):
+                return
+            reason = "the device cannot copy into a spool that is not in shared memory"
+        except OSError as error:
+            reason = f"the spool cannot hold them: {error.strerror}"
+        self._refused = True
+        self.give_up(reason)
+
+    def keep(self, step: int, confirmed: int, device: Device, room: int, *, at_fault: bool = False) -> None:
+        """`confirmed` is the newest step that the device has finished; `room` is the spool's budget for weights."""
+        now = perf_counter()
+        self._credit += (now - self._clock) * SHARE_OF_TIME
+        self._clock = now
+        due = at_fault or self._size < ALWAYS_BELOW or self._credit >= self._cost
+        if self.paused or self._refused or not due or (at_fault and self._slots and step in self._slots.steps):
+            return
+        if now - self._refreshed > _REFRESH_SECONDS:
+            self._models.refresh()
+            self._refreshed = now
+        if self.bytes_held > room + WEIGHTS_HEADER:
+            self.give_up("they are over the spool's budget")
+        everything = self._models.weights()
+        if self._seen != self._models.revision:
+            self._choose(everything, device, room)
+            self._seen = self._models.revision
+        if not (weights := [everything[position] for position in self._chosen]):
+            return
+        if any(weight.table.get(weight.key) is None for weight in weights):
+            self._models.refresh()  # a parametrisation or pruning took one away
+            return
+        wanted = signature(weights)
+        if self._slots is None or self._slots.signature != wanted:
+            self._size = sum(aligned(weight.tensor.nbytes) for weight in weights)
+            self._allocate(weights, device, max(room, 2 * self._size), at_fault)
+            self._credit = min(self._credit, _FIRST_CREDIT_SECONDS) if self._slots else self._credit
+        if self._slots and self._slots.signature == wanted and (slot := self._slots.free_slot(confirmed)) is not None:
+            self._copy(self._slots, slot, weights, step + at_fault / 2, device)
+
+    def _copy(self, slots: _Slots, slot: int, weights: list[Weight], word: float, device: Device) -> None:
+        started, first_use = perf_counter(), not slots.steps[slot]
+        struct.pack_into("<d", slots.pages.memory, slot * 8, 0)
+        slots.steps[slot] = int(word)
+        with torch.no_grad():
+            device.copy(slots.views[slot], [weight.tensor for weight in weights])
+        device.commit(slots.words, slot, word)
+        self._cost = self._size / device.bytes_per_second
+        if not first_use:  # the first copy into a slot also pays for its page faults
+            self._cost = max(self._cost, perf_counter() - started)
+        self._credit = min(self._credit - self._cost, max(self._cost, _FIRST_CREDIT_SECONDS))

@@ -1,0 +1,92 @@
+"""Opens a gRPC channel to a daemon."""
+
+import ipaddress
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from lastgood import documents
+from lastgood.bundle.manifest import Bundle
+from lastgood.bundle.tensors import CHUNK
+from lastgood.errors import LastgoodError
+from lastgood.settings import Settings
+from lastgood_protos import v1
+
+MAX_MESSAGE_BYTES = 16 << 20
+_MAX_SOCKET_PATH = 100
+_folders: dict[Path, int] = {}
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise LastgoodError(f"{address!r} is not an address: use unix:PATH or HOST:PORT")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def socket_path(address: str) -> Path | None:
+    return Path(address.removeprefix("unix:").removeprefix("//")).absolute() if address.startswith("unix:") else None
+
+
+def short_path(path: Path) -> str:
+    """A socket's path has room for 107 bytes, and gRPC reads it as a URI. An open folder has a short, plain one."""
+    if len(os.fsencode(path)) <= _MAX_SOCKET_PATH and not set(str(path)) & set("%?# ") and str(path).isascii():
+        return str(path)
+    if path.parent not in _folders:
+        _folders[path.parent] = os.open(path.parent, os.O_PATH)
+    return f"/proc/self/fd/{_folders[path.parent]}/{path.name}"
+
+
+def read_secret(path: Path, what: str) -> bytes:
+    try:
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
+    except OSError as error:
+        raise LastgoodError(f"cannot read the {what} {path}: {error.strerror}") from None
+    if not data or not data.isascii():
+        raise LastgoodError(f"the {what} {path} is empty or not plain ASCII")
+    return data
+
+
+def open_channel(address: str, settings: Settings) -> grpc.Channel:
+    """Any address but a Unix socket or loopback gets TLS, and the token never travels without it."""
+    options = [
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's back-off
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+    ]
+    if path := socket_path(address):
+        target = short_path(path) if path.parent.exists() else str(path)
+        return grpc.insecure_channel(f"unix:{target}", [*options, ("grpc.default_authority", "localhost")])
+    if is_loopback(split_address(address)[0]) and not (settings.tls_ca or settings.token_file):
+        return grpc.insecure_channel(address, options)
+    credentials = grpc.ssl_channel_credentials(settings.tls_ca and read_secret(settings.tls_ca, "CA certificate"))
+    if settings.token_file:
+        token = grpc.access_token_call_credentials(read_secret(settings.token_file, "token file").decode())
+        credentials = grpc.composite_channel_credentials(credentials, token)
+    return grpc.secure_channel(address, credentials, options)
+
+
+def upload(stub: v1.Stub, bundle: Bundle, purpose: str, incident_id: str) -> None:
+    def chunks() -> Iterator[Any]:
+        yield v1.UploadChunk(purpose=purpose, incident_id=incident_id, manifest_json=documents.encode(bundle.manifest))
+        for name in bundle.files:
+            with open(bundle.path(name), "rb") as file:
+                while True:
+                    data = file.read(CHUNK)
+                    yield v1.UploadChunk(file=v1.FileChunk(path=name, data=data))
+                    if len(data) < CHUNK:
+                        break
+
+    stub.Upload(chunks(), timeout=60 + bundle.size / 5e6)

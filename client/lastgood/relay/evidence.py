@@ -1,0 +1,147 @@
+"""One rank's faults and their captures, from sealing until the daemon lets go of them."""
+
+import contextlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from lastgood import documents, locks, state
+from lastgood.asserts.logs import LogScanner
+from lastgood.bundle.manifest import Bundle, new_id
+from lastgood.documents import Json
+from lastgood.errors import LastgoodError
+from lastgood.relay.capture import RECENT_STEPS, Sealer, is_faulty
+from lastgood.relay.rank_process import RankProcess
+from lastgood.settings import Settings
+from lastgood.spool import layout
+from lastgood.spool.reader import SpoolReader
+
+_REPORTED = ("rank", "world_size", "local_ranks", "attempt", "run", "job", "host", "restart")
+_RUN_AHEAD = 100
+_OUTPUT_BYTES = 64 << 10
+
+
+def needs_capture(ending: Json) -> bool:
+    error = ending.get("error") or {}
+    return ending["how"] in ("fatal_signal", "killed", "out_of_memory") or bool(
+        error.get("family") or error.get("on_device")
+    )
+
+
+class Evidence:
+    """It is saved in the spool, so a relay that replaces a killed one reports the same faults under the same ids."""
+
+    def __init__(self, spool: Path, settings: Settings, variables: dict[str, str]) -> None:
+        self._spool, self._settings, self._variables = spool, settings, variables
+        saved = documents.read_if_there(spool / layout.RELAY_STATE)
+        self.reports: dict[str, Json] = saved.get("reports", {})
+        self.statistics: dict[str, list[Json]] = saved.get("statistics", {})
+        self.claims: dict[str, str] = saved.get("claims", {})
+        self.released: set[str] = set(saved.get("released", []))
+        self._locks: dict[str, int | None] = {}
+        for fault_id in self.reports:
+            self._hold(fault_id)
+
+    def _save(self) -> None:
+        saved = {"reports": self.reports, "statistics": self.statistics, "claims": self.claims}
+        with contextlib.suppress(OSError):
+            documents.write(self._spool / layout.RELAY_STATE, {**saved, "released": sorted(self.released)})
+
+    def folder(self, fault_id: str) -> Path:
+        return state.captures(self._settings.state_dir) / fault_id
+
+    def _hold(self, fault_id: str) -> None:
+        with contextlib.suppress(OSError):
+            self._locks[fault_id] = locks.acquire(self.folder(fault_id) / state.CAPTURE_LOCK)
+
+    def capture(self, fault_id: str | None) -> Bundle | None:
+        try:
+            return Bundle.open(self.folder(fault_id)) if fault_id in self.reports else None
+        except LastgoodError:
+            return None
+
+    @property
+    def has_ending(self) -> bool:
+        return any(report["kind"] == "ending" for report in self.reports.values())
+
+    @property
+    def open_ids(self) -> list[str]:
+        return [fault_id for fault_id in list(self.reports) if fault_id not in self.released]
+
+    def sealer(self, identity: Json) -> Sealer:
+        settings = self._settings
+        return Sealer(identity, self._variables, contents=settings.batch_contents, keep_secrets=settings.keep_secrets)
+
+    def seal_frozen(self, identity: Json) -> None:
+        for folder in sorted(self._spool.glob(f"{layout.FROZEN_PREFIX}*")):
+            reason, reader = documents.read_if_there(folder / layout.FROZEN_REASON), SpoolReader(folder)
+            if reason and not any(report.get("episode") == reason["episode"] for report in self.reports.values()):
+                step = reader.statistics(reason["step"]) or {"epoch": None, "fields": []}
+                bad_input = any(field.get("non_finite") for field in step["fields"])
+                details = {**reason, "kind": "non_finite", "epoch": step["epoch"], "bad_input": bad_input}
+                self._add(identity, details, reader, capture=True)
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def seal_ending(self, identity: Json, process: RankProcess, reader: SpoolReader) -> None:
+        ending, recent = process.ending(), reader.recent_statistics(_RUN_AHEAD)
+        suspect = next((step for step in recent[-16:] if not step["confirmed"] or is_faulty(step)), None)
+        last = suspect or (recent[-1] if recent else {"step": 0, "epoch": None})
+        newest = reader.steps.newest()
+        episode = (reader.steps.record(newest) or {}).get("episode")
+        frozen = [
+            fault_id
+            for fault_id, report in self.reports.items()
+            if report.get("episode") == episode or report["step"] >= min(last["step"], newest - 8)
+        ]
+        details = {"kind": "ending", "time": ending["time"], "step": last["step"], "epoch": last["epoch"]}
+        details |= {"ending": ending, "continues": frozen[-1] if frozen else None, "steps_begun": newest}
+        if needs_capture(ending) and not identity["run"] and (output := process.output_tail(_OUTPUT_BYTES)):
+            scanner = LogScanner()
+            scanner.feed(output)
+            details |= {"finding": scanner.finding().to_json(), "output": output.decode(errors="replace")}
+        follows = bool(frozen) and ending["how"] not in ("exited", "interrupted")
+        self._add(identity, details, reader, capture=needs_capture(ending) or follows)
+
+    def _add(self, identity: Json, details: Json, reader: SpoolReader, capture: bool) -> None:
+        sealer = self.sealer(identity)
+        report = {**{key: identity[key] for key in _REPORTED}, "gpu_uuid": identity["device"].get("uuid")}
+        report = {**report, **sealer.redactor.document(details), "id": new_id(time.time()), "captured": capture}
+        report["replays"] = self._settings.replay
+        if stopped := documents.read_if_there(self._spool / layout.STOPPED):
+            report["problem"] = "lastgood had stopped recording, after an error of its own"
+        if capture:
+            earlier = self.capture(details.get("continues"))
+            try:
+                sealer.seal(
+                    reader, report, self.folder(report["id"]), earlier, bool(stopped) and report["kind"] == "ending"
+                )
+                self._hold(report["id"])
+            except Exception as error:  # the fault is still reported
+                report.update(captured=False, problem=f"the evidence could not be sealed: {error}")
+                with contextlib.suppress(OSError):
+                    documents.write(self._spool / layout.RELAY_WARNING, {"message": report["problem"]})
+        self.statistics[report["id"]] = documents.strict(reader.recent_statistics(RECENT_STEPS))
+        self.reports[report["id"]] = report
+        self._save()
+
+    def claim(self, incident_ids: dict[str, str]) -> None:
+        news = {
+            key: value for key, value in incident_ids.items() if key in self.reports and self.claims.get(key) != value
+        }
+        for fault_id, incident_id in news.items():
+            self.claims[fault_id] = incident_id
+            with contextlib.suppress(OSError):
+                documents.write(self.folder(fault_id) / state.CAPTURE_CLAIM, {"incident": incident_id})
+        if news:
+            self._save()
+
+    def release(self, fault_ids: list[str]) -> None:
+        for fault_id in set(fault_ids) & set(self.open_ids):
+            self.released.add(fault_id)
+            self.statistics.pop(fault_id, None)
+            self._save()
+            (self.folder(fault_id) / "manifest.json").unlink(missing_ok=True)  # first, so that nobody lists the rest
+            shutil.rmtree(self.folder(fault_id), ignore_errors=True)
+            if (lock := self._locks.pop(fault_id, None)) is not None:
+                os.close(lock)

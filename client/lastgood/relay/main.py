@@ -1,0 +1,187 @@
+"""The relay's main loop."""
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from lastgood import documents, processes, settings, state
+from lastgood.bundle.manifest import Bundle
+from lastgood.relay import channel
+from lastgood.relay.evidence import Evidence
+from lastgood.relay.link import Link
+from lastgood.relay.messages import step_message, wire_text
+from lastgood.relay.rank_process import RankProcess
+from lastgood.relay.replayer import Replayer
+from lastgood.relay.stall import StallWatch
+from lastgood.relay.tail import Tail
+from lastgood.spool import cleanup, layout
+from lastgood.spool.reader import SpoolReader
+from lastgood_protos import v1
+
+_WARN_AFTER_SECONDS = 5
+_WAITS_FOR_RESTART_SECONDS = 30
+_IDENTITY_FIELDS = ("attempt", "run", "job", "host", "rank", "world_size", "local_ranks", "restart", "pid")
+
+
+class Relay:
+    def __init__(self, spool: Path) -> None:
+        started_with = documents.read(spool / layout.ENVIRONMENT)
+        self._spool, self._variables = spool, started_with["rank"]
+        self._settings = settings.load(environ=started_with["settings"])
+        self._identity = documents.read(spool / layout.IDENTITY)
+        self._reader = SpoolReader(spool)
+        self._process = RankProcess(spool, self._identity)
+        self._evidence = Evidence(spool, self._settings, self._variables)
+        self._redactor = self._evidence.sealer(self._identity).redactor
+        self._tail = Tail(self._reader, self._redactor)
+        self._stall = StallWatch(spool, self._identity["pid"], self._settings.stall_seconds, on_gpu=False)
+        self._alive = True
+        self._begun = 0
+        self._told: set[str] = set()
+        self._uploads: dict[str, threading.Thread] = {}
+        self._replayer: Replayer | None = None
+        default = f"unix:{state.daemon_socket(self._settings.state_dir, self._identity['run'])}"
+        self._link = Link(next(iter(self._settings.daemon), default), self._settings, self._report)
+
+    def _report(self, first: bool) -> Any:
+        """Runs on the link's thread. A new stream may reach a new daemon, so it hears of every open fault again."""
+        alive, identity, evidence = self._alive, self._identity, self._evidence
+        report = v1.RankReport(
+            identity=v1.RankIdentity(
+                session=self._spool.name,
+                gpu_uuid=identity["device"].get("uuid"),
+                **{name: identity[name] for name in _IDENTITY_FIELDS},
+            ),
+            replay=self._replayer and self._replayer.message,
+        )
+        if first:
+            self._told = set()
+            return report
+        report.steps.extend(self._tail.steps(rank_is_dead=not alive))
+        report.asserts.extend(self._tail.asserts())
+        for fault_id in (fault_id for fault_id in evidence.open_ids if fault_id not in self._told):
+            self._told.add(fault_id)
+            report.faults.add(
+                id=fault_id,
+                incident_id=evidence.claims.get(fault_id),
+                report_json=documents.encode(evidence.reports[fault_id]),
+                recent_steps=map(step_message, evidence.statistics.get(fault_id, [])),
+            )
+        state_now = v1.RankState(
+            alive=alive,
+            job_over=not alive and self._process.is_job_over(),
+            in_pass=self._tail.in_pass,
+            stalled=alive and self._stall.stalled,
+            stack=wire_text(self._stall.stack),
+            steps_begun=self._begun,
+            dropped_steps=self._tail.dropped,
+            skipped_samples=self._tail.skipped,
+            limits_json=self._tail.limits(),
+            memory_bytes=self._process.memory_bytes() if alive else 0,
+        )
+        report.state.CopyFrom(state_now)
+        return report
+
+    def run(self) -> None:
+        if not self._identity["run"]:
+            cleanup.remove_stale(self._settings)
+        while self._process.is_alive():
+            self._look()
+            self._stall.on_gpu = self._identity["device"]["type"] == "cuda"
+            self._stall.update(self._tail.progress())
+            self._obey()
+            self._warn_if_alone()
+            self._process.wait(0.25)
+        self._look()
+        if not self._evidence.has_ending:
+            self._evidence.seal_ending(self._identity, self._process, self._reader)
+        self._alive, self._link.pause = False, 0.1
+        self._link.send_now()
+        self._free_spool()
+        died = time.monotonic()
+        while self._evidence.open_ids and not self._gives_up(time.monotonic() - died):
+            self._link.has_orders.wait(0.1)
+            self._link.has_orders.clear()
+            self._obey()
+        if self._replayer:
+            self._replayer.cancelled = True
+            self._replayer.join()
+
+    def _look(self) -> None:
+        self._identity = documents.read_if_there(self._spool / layout.IDENTITY) or self._identity
+        self._begun = self._tail.progress()[0]
+        known = len(self._evidence.reports)
+        self._evidence.seal_frozen(self._identity)
+        if len(self._evidence.reports) != known:
+            self._link.send_now()
+
+    def _free_spool(self) -> None:
+        """A restarted rank needs the room. The small files stay, for a relay that may have to replace this one."""
+        for name in (layout.BATCHES, layout.FREE):
+            shutil.rmtree(self._spool / name, ignore_errors=True)
+        for name in (layout.WEIGHTS, layout.ARENA):
+            (self._spool / name).unlink(missing_ok=True)
+
+    def _gives_up(self, waited: float) -> bool:
+        if (self._spool / layout.RELAY_STOP).exists() or not self._spool.exists():
+            return True
+        if processes.is_run_alive(self._identity["run"]):
+            return False
+        patience = _WAITS_FOR_RESTART_SECONDS if self._link.answered and not self._identity["run"] else 2
+        return min(waited, self._link.silent_seconds) > patience
+
+    def _warn_if_alone(self) -> None:
+        is_first = self._identity["rank"] % (self._identity["local_ranks"] or 1) == 0
+        path = self._spool / layout.RELAY_WARNING
+        if is_first and self._link.silent_seconds > _WARN_AFTER_SECONDS and not path.exists():
+            message = f"no daemon at {self._link.address} ({self._link.problem}); faults are still sealed on this node"
+            with contextlib.suppress(OSError):
+                documents.write(path, {"message": message, "no_daemon": True})
+
+    def _obey(self) -> None:
+        orders = self._link.orders
+        self._evidence.claim(dict(orders.incident_ids))
+        for fault_id in orders.upload:
+            running = self._uploads.get(fault_id)
+            if not (running and running.is_alive()) and (capture := self._evidence.capture(fault_id)):
+                self._uploads[fault_id] = threading.Thread(target=self._upload, args=(capture, "CAPTURE"), daemon=True)
+                self._uploads[fault_id].start()
+        wanted = orders.replay.order_id
+        if self._replayer and self._replayer.order.order_id != wanted:
+            self._replayer.cancelled = True
+            self._replayer = self._replayer if self._replayer.is_alive() else None
+        if wanted and not self._replayer and not self._alive:
+            start = (self._identity, self._variables, self._settings, self._redactor)
+            capture = self._evidence.capture(orders.replay.fault_id)
+            self._replayer = Replayer(orders.replay, capture, start, self._attach, self._link.send_now)
+            self._replayer.start()
+        self._evidence.release(list(orders.release))
+
+    def _attach(self, attachments: Bundle) -> None:
+        self._upload(attachments, "ATTACHMENTS")
+
+    def _upload(self, bundle: Bundle, purpose: str) -> None:
+        """On failure the order stands, and the upload is tried again."""
+        if stub := self._link.stub:
+            with contextlib.suppress(grpc.RpcError, ValueError):
+                channel.upload(stub, bundle, purpose, self._evidence.claims.get(bundle.incident["id"], ""))
+            self._link.send_now()
+        time.sleep(0.5 if purpose == "CAPTURE" else 0)
+
+
+def main(spool: str) -> None:
+    if os.fork():
+        os._exit(0)  # launchers that end a rank's whole process tree must not find the relay in it
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        # A scheduler signals every process of the job. The relay leaves by itself, once its rank has.
+        signal.signal(number, lambda *_: None)
+    Relay(Path(spool)).run()
+    shutil.rmtree(spool, ignore_errors=True)
+    os._exit(0)

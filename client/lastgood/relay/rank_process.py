@@ -1,0 +1,93 @@
+"""Watches the rank's process, and works out how it ended."""
+
+import contextlib
+import os
+import re
+import select
+import time
+from pathlib import Path
+
+import psutil
+
+from lastgood import documents, processes
+from lastgood.documents import Json
+from lastgood.spool import layout
+
+
+def _kernel_kills() -> int | None:
+    """How many processes the kernel has killed for want of memory: in this cgroup if it says, else on the node."""
+    groups = [line.split(":", 2) for line in _text(Path("/proc/self/cgroup")).splitlines()]
+    files = [f"/sys/fs/cgroup/memory{path}/memory.oom_control" for _, names, path in groups if names == "memory"]
+    files += [f"/sys/fs/cgroup{path}/memory.events" for _, names, path in groups if not names]
+    for file in (*files, "/proc/vmstat"):
+        if match := re.search(r"^oom_kill (\d+)$", _text(Path(file)), re.MULTILINE):
+            return int(match[1])
+    return None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def classify(notes: Json, fatal: str, terminated: str, killed_by_kernel: bool) -> Json:
+    """From what the hook noted and what its signal handlers wrote. No word at all means SIGKILL."""
+    if error := notes.get("error"):
+        return {"how": "interrupted" if error["interrupted"] else "error", "error": error}
+    if notes.get("exited"):
+        return {"how": "exited"}
+    if fatal:
+        return {"how": "fatal_signal", "signal": fatal.partition("\n")[0].rpartition(": ")[2], "stack": fatal[-4000:]}
+    if terminated:
+        return {"how": "terminated", "stack": terminated[-4000:]}
+    return {"how": "out_of_memory" if killed_by_kernel else "killed"}
+
+
+class RankProcess:
+    def __init__(self, spool: Path, identity: Json) -> None:
+        self._spool, self._identity = spool, identity
+        self._kernel_kills = _kernel_kills()
+        self._looked = time.monotonic()
+        self._descriptor: int | None = None
+        self._error_file: str | None = None
+        with contextlib.suppress(OSError, AttributeError):
+            self._descriptor = os.pidfd_open(identity["pid"])
+        with contextlib.suppress(OSError):
+            self._error_file = os.readlink(f"/proc/{identity['pid']}/fd/2")
+
+    def is_alive(self) -> bool:
+        alive = processes.is_alive(self._identity["pid"], self._identity["pid_started"])
+        if alive and time.monotonic() - self._looked > 10:
+            self._kernel_kills, self._looked = _kernel_kills(), time.monotonic()
+        return alive
+
+    def wait(self, seconds: float) -> None:
+        """Returns early when the rank dies."""
+        select.select([] if self._descriptor is None else [self._descriptor], [], [], seconds)
+
+    def memory_bytes(self) -> int:
+        try:
+            return psutil.Process(self._identity["pid"]).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def is_job_over(self) -> bool:
+        launcher = self._identity["launcher"]
+        return not (launcher and processes.is_alive(*launcher)) and not processes.is_run_alive(self._identity["run"])
+
+    def ending(self) -> Json:
+        notes = documents.read_if_there(self._spool / layout.ENDING)
+        fatal, terminated = (_text(self._spool / name) for name in (layout.FATAL_SIGNAL, layout.TERMINATED))
+        ending = classify(notes, fatal, terminated, _kernel_kills() != self._kernel_kills)
+        return {**ending, "time": notes.get("time", time.time())}
+
+    def output_tail(self, size: int) -> bytes:
+        """The end of the rank's stderr, where that is a file, as under Slurm. Only it says which assert fired."""
+        if not self._error_file or not os.path.isfile(self._error_file):
+            return b""
+        with contextlib.suppress(OSError), open(self._error_file, "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return file.read(size)
+        return b""

@@ -1,0 +1,92 @@
+"""Carries out one replay order, under the job's own user, environment and container."""
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lastgood import documents
+from lastgood.bundle.manifest import Bundle
+from lastgood.bundle.writer import BundleWriter
+from lastgood.documents import Json
+from lastgood.redaction import Redactor
+from lastgood.relay.messages import wire_text
+from lastgood.replay import exchange, verdict
+from lastgood.replay.driver import Driver, rank_variables
+from lastgood.replay.launch import Launcher
+from lastgood.settings import Settings
+from lastgood_protos import v1
+
+
+class Replayer(threading.Thread):
+    def __init__(
+        self,
+        order: Any,
+        capture: Bundle | None,
+        start: tuple[Json, dict[str, str], Settings, Redactor],
+        attach: Callable[[Bundle], None],
+        changed: Callable[[], None],
+    ) -> None:
+        super().__init__(daemon=True)
+        self.order = order
+        self.cancelled = False
+        self.message: Any = v1.ReplayResult(order_id=order.order_id)
+        self._capture, self._attach, self._changed = capture, attach, changed
+        self._identity, self._variables, self._settings, self._redactor = start
+        self._result: Json = {}
+
+    def _tell(self, progress: str = "", final: bool = False) -> None:
+        result = documents.encode(self._redactor.document(self._result)) if self._result else ""
+        self.message = v1.ReplayResult(
+            order_id=self.order.order_id, final=final, progress=wire_text(progress), result_json=result
+        )
+        self._changed()
+
+    def run(self) -> None:
+        try:
+            with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder:
+                self._replay(Path(folder).resolve())
+        except Exception as error:  # the daemon waits for an answer, and a verdict that was reached still stands
+            reason = f"the replay could not be run: {type(error).__name__}: {error}"
+            self._result = {"verdict": verdict.NOT_REPLAYED, "reason": reason, **self._result}
+            self._result.setdefault("diagnosis", {"unknown": [reason]})
+        self._tell(final=True)
+
+    def _replay(self, folder: Path) -> None:
+        if self._capture is None:
+            raise FileNotFoundError("the capture is gone")
+        identity, device = self._identity, self._identity["device"]
+        visible = self._variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        by_index = (
+            visible[device["index"]] if any(visible) and device.get("index", 99) < len(visible) else device.get("index")
+        )
+        launcher = Launcher(
+            identity["command"],
+            Path(identity["cwd"]),
+            {**self._variables, **rank_variables(self._capture.recording, self._variables)},
+            self._settings,
+            folder,
+            device["type"],
+            self.order.gpu_uuid or (None if by_index is None else str(by_index)),
+            on_progress=self._tell,
+            goes_on=lambda: not self.cancelled,
+        )
+        driver = Driver(self._capture, launcher, self.order.family or None)
+        self._result = driver.confirm(rerun=self.order.rerun)
+        if self.order.diagnose and self._result.get("family"):
+            self._tell("running trials")
+            self._result["diagnosis"] = driver.diagnose()
+            self._send_attachments(folder / exchange.ATTACHMENTS)
+
+    def _send_attachments(self, folder: Path) -> None:
+        if not folder.is_dir():
+            return
+        assert self._capture
+        with BundleWriter(folder.parent) as writer:
+            for path in folder.iterdir():
+                writer.add_file(f"repro/{path.name}", path)
+            attachments = writer.commit(folder.with_name("sealed"), {"id": self._capture.incident["id"]}, {})
+        with contextlib.suppress(OSError):
+            self._attach(attachments)

@@ -1,0 +1,92 @@
+"""Tells a stalled rank from one that is only busy with something other than steps."""
+
+import contextlib
+import linecache
+import os
+import re
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from lastgood.spool import layout
+
+_EXCUSED_FOR = 20  # times the stall limit
+_LONG_WORK = re.compile(
+    r"/torch/(_dynamo/convert_frame|_inductor/compile|serialization|distributed/checkpoint)|/triton/|/safetensors/"
+    r"|, line \d+ in \w*(save|checkpoint|eval|valid)"
+)
+_WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/")
+_DEVICE_WAIT = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|to|cuda)\(|\b(float|print)\(")
+
+
+class Probe(NamedTuple):
+    time: float
+    stack: str
+    cpu_seconds: float
+    io_bytes: int
+
+
+def is_waiting_for_peers(stack: str) -> bool:
+    """True if the innermost frame is in a collective, a backward pass or a read from the device."""
+    frames = [line for line in stack.splitlines() if line.lstrip().startswith("File ")]
+    return bool(frames) and bool(_WAITING.search(frames[0]) or stack.endswith("(waits for the device)"))
+
+
+def is_working(before: Probe, after: Probe) -> bool:
+    """A rank that spins in NCCL uses a whole core too, so CPU time counts only outside collectives."""
+    if _LONG_WORK.search(after.stack):
+        return True
+    seconds = after.time - before.time
+    computes = after.cpu_seconds - before.cpu_seconds > 0.2 * seconds and not is_waiting_for_peers(after.stack)
+    return computes or after.io_bytes - before.io_bytes > 100_000 * seconds
+
+
+class StallWatch:
+    def __init__(self, spool: Path, pid: int, limit: float, on_gpu: bool) -> None:
+        self.stalled, self.stack = False, ""
+        self.on_gpu = on_gpu
+        self._spool, self._pid, self._limit = spool, pid, limit
+        self._progress: object = None
+        self._since = time.monotonic()
+        self._longest_pause = 0.0
+        self._probe: Probe | None = None
+
+    def update(self, progress: object) -> None:
+        """`progress` is anything that changes with each step or fetch."""
+        now = time.monotonic()
+        if progress != self._progress:
+            if not self.stalled:
+                self._longest_pause = max(self._longest_pause, now - self._since)
+            self._progress, self._since, self._probe, self.stalled, self.stack = progress, now, None, False, ""
+        limit = max(self._limit, 3 * self._longest_pause)
+        if not self._limit or self.stalled or now - self._since < 0.75 * limit:
+            return
+        if self._probe and now - self._probe.time < 0.25 * limit:
+            return
+        before, self._probe = self._probe, self._take_probe()
+        if before and self._probe and (not is_working(before, self._probe) or now - self._since > _EXCUSED_FOR * limit):
+            self.stalled, self.stack = True, self._probe.stack
+
+    def _take_probe(self) -> Probe | None:
+        try:
+            rank = psutil.Process(self._pid)
+            cpu, io = 0.0, 0
+            for process in (rank, *rank.children(recursive=True)):
+                with contextlib.suppress(psutil.Error, AttributeError):
+                    cpu += sum(process.cpu_times()[:4])
+                    io += process.io_counters().read_chars + process.io_counters().write_chars
+            return Probe(time.monotonic(), self._read_stack(rank.status()), cpu, io)
+        except (psutil.Error, OSError):
+            return None
+
+    def _read_stack(self, status: str) -> str:
+        path = self._spool / layout.STACK
+        os.truncate(path, 0)
+        os.kill(self._pid, layout.STACK_SIGNAL)
+        time.sleep(0.2)
+        stack = path.read_text(errors="replace")[:8000].strip()
+        if self.on_gpu and (top := re.search(r'File "(.*)", line (\d+)', stack)):
+            stack += "\n(waits for the device)" if _DEVICE_WAIT.search(linecache.getline(top[1], int(top[2]))) else ""
+        return stack or f"(no answer; the process is {status})"

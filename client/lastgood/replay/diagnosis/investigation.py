@@ -1,0 +1,173 @@
+"""The order of the trials, and what is concluded from them. A generator: it yields a trial, and is sent its outcome.
+
+It decides nothing by chance, so a new process can resume it from the list of outcomes so far.
+"""
+
+import functools
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from lastgood.documents import Json
+from lastgood.hook import datasets, rows
+from lastgood.replay.diagnosis import evidence, search
+from lastgood.replay.diagnosis.mixes import Mix, Mixes
+from lastgood.replay.diagnosis.transforms import Tracer
+from lastgood.replay.diagnosis.validity import Validity
+from lastgood.replay.inside import refetch
+
+if TYPE_CHECKING:
+    from lastgood.replay.diagnosis.trials import Trials
+
+_MAX_TRACED_SAMPLES = 32
+
+
+@dataclass(eq=False)
+class Trial:
+    purpose: str
+    batches: dict[str, Callable[[], Any]] = field(default_factory=dict)  # by source; the others are as recorded
+    startup_weights: bool = False
+
+
+Steps = Generator[Trial, bool | None, Any]
+
+
+class Investigation:
+    def __init__(self, trials: "Trials") -> None:
+        self._trials = trials
+        self._result = trials.result
+
+    def _unknown(self, text: str) -> None:
+        if text not in self._result["unknown"]:
+            self._result["unknown"].append(text)
+
+    def run(self) -> Steps:
+        first = self._result.get("first_non_finite") or {}
+        if first.get("phase") == "optimizer":
+            self._trials.save(origin="model", origin_reason="the optimizer made it from finite gradients")
+            return
+        fails = yield Trial("trying the start-up weights", startup_weights=True)
+        if fails is None:
+            self._unknown("the origin: the trial with the start-up weights ended in some other error")
+        elif not fails:
+            reason = "the batch passes with the start-up weights, and fails with the recorded ones"
+            self._trials.save(origin="model", origin_reason=reason)
+        else:
+            yield from self._blame_data()
+
+    def _blame_data(self) -> Steps:
+        problem = "no mix of the batch's samples passes"
+        if not self._trials.recording.get("sharded"):
+            self._trials.save(origin="data", origin_reason="it fails with the start-up weights too")
+        for entry in self._trials.failing["batches"]:
+            key = entry["source"]
+            loader = self._trials.loaders.get(key)
+            load = functools.partial(self._trials.load, loader=loader, start=self._trials.starts.get(key))
+            mixes, found = Mixes(self._trials.recorded, entry, load, loader), search.Found()
+            if mixes.note:
+                self._trials.recorded.note(mixes.note)
+            yield from self._search(key, mixes, found)
+            if found.rows:
+                self._describe(mixes, load(entry), loader, found)
+                return
+            problem = found.problem or problem
+        self._unknown(f"the sample: {problem}")
+
+    def _try(self, key: str, mix: Mix, kept: Sequence[int]) -> Steps:
+        try:
+            batch = mix(kept)
+        except rows.NotByRowsError:
+            return None
+        except Exception as error:  # the script's collate function
+            self._trials.recorded.note(f"collating a mix of samples raised {type(error).__name__}: {error}"[:300])
+            return None
+        del batch
+        return (yield Trial(f"trying {len(kept)} of the batch's samples", {key: lambda: mix(kept)}))
+
+    def _search(self, key: str, mixes: Mixes, found: search.Found) -> Steps:
+        failing_alone = []
+        good = self._trials.good_batch(key, self._trials.failing["step"])
+        for mix, own_row in mixes.candidates(good):
+            fails = yield from self._try(key, mix, [])
+            if fails is False:
+                passing = "the last good batch passes" if own_row is None else "other samples of the batch pass"
+                self._trials.save(origin="data", origin_reason=f"it fails with the start-up weights too, and {passing}")
+                yield from search.find_bad_rows(mixes.size, functools.partial(self._try, key, mix), found)
+                return
+            if fails and own_row is not None:
+                failing_alone.append(own_row)
+        # With nothing that passes, only the op's own operand can show that the samples are at fault.
+        failure = self._result.get("failure") or {}
+        alone = len(failing_alone) == mixes.size or mixes.size == 1
+        batch = (
+            self._trials.load(next(b for b in self._trials.failing["batches"] if b["source"] == key), None, None)
+            if alone
+            else None
+        )
+        if good is None and alone and evidence.offending_field(batch, failure if "values" in failure else None):
+            found.rows, found.complete = list(range(mixes.size)), True
+
+    def _describe(self, mixes: Mixes, batch: Any, loader: Any, found: search.Found) -> None:
+        failure = self._result.get("failure") or {}
+        violation = failure if "values" in failure and self._result["fails_by"] == "violation" else None
+        field_name = evidence.offending_field(batch, violation)
+        samples = []
+        for row in sorted(found.rows):
+            sample: Json = {"index": None, "row": row, "field": field_name}
+            if mixes.indices is not None:
+                sample["index"] = index = mixes.indices[row]
+                sample |= datasets.describe(loader.dataset, index, self._trials.namers) if loader else {}
+            samples.append({**sample, "fields": evidence.identifying_fields(batch, row, mixes.size)})
+        if not found.complete:
+            self._unknown(f"whether other samples fail too: {found.problem}")
+        self._trials.save(samples=samples, batch_size=mixes.size)
+        if loader is None or mixes.indices is None:
+            return
+        self._trials.progress("tracing the samples through the dataset")
+        try:
+            if mixes.samples:
+                self._trace(mixes, batch, loader, samples, violation)
+            elif field_name:
+                self._unknown("the transform: fetching the sample again does not give the recorded values")
+            self._survey(loader, samples[0]["index"], field_name if violation and mixes.samples else None)
+        except Exception as error:  # the user's dataset decides what is raised
+            self._unknown(f"the transform: tracing the dataset raised {type(error).__name__}: {error}"[:300])
+        self._trials.save()
+
+    def _trace(self, mixes: Mixes, batch: Any, loader: Any, samples: list[Json], violation: Json | None) -> None:
+        for position, sample in enumerate(samples[:_MAX_TRACED_SAMPLES]):
+            validity = _validity(batch, sample, mixes.size, violation) if position == 0 else None
+            if validity is None and sample["name"]:
+                continue
+            tracer = Tracer(sample["row"], validity)
+            refetch.samples_of(loader.dataset, mixes.indices[: sample["row"] + 1], mixes.built_rng, tracer.around)
+            sample["name"] = sample["name"] or ", ".join(dict.fromkeys(tracer.files[:3])) or None
+            if validity is not None:
+                self._note_maker(tracer.made_by)
+
+    def _note_maker(self, made_by: Json | None) -> None:
+        self._result["made_by"] = made_by
+        self._result["traced"] = True
+        first = self._result.get("first_non_finite")
+        if made_by and first and first["phase"] == "batch":
+            first.update({key: made_by.get(key) for key in ("op", "file", "line", "function", "code")}, phase="dataset")
+
+    def _survey(self, loader: Any, index: int, field_name: str | None) -> None:
+        part = datasets.resolve(loader.dataset, index)[-1][0]
+        self._result["evidence"] = {
+            "class_lists": evidence.class_lists(part, self._trials.loaders.values()),
+            "survey": evidence.survey(loader, index, field_name) if field_name else None,
+        }
+
+
+def _validity(batch: Any, sample: Json, size: int, violation: Json | None) -> Validity | None:
+    if sample["field"] is None:
+        return None
+    tensor = evidence.fields_of(batch)[sample["field"]]
+    values = (tensor[sample["row"]] if tensor.dim() and len(tensor) == size else tensor).double().numpy()
+    if Validity().mask(values).any():
+        return Validity()
+    if violation is None:
+        return None
+    offending = values[Validity(violation).mask(values)]
+    return Validity(violation, frozenset(offending.tolist())) if offending.size else None

@@ -1,0 +1,63 @@
+"""Finds the rows that make a batch fail, with as few trials as it can. It knows nothing of tensors."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Runs the batch with only these of its rows left in. True if it fails, None if the trial was inconclusive.
+Test = Callable[[Sequence[int]], Generator[Any, Any, bool | None]]
+
+
+@dataclass
+class Found:
+    rows: list[int] = field(default_factory=list)  # each was seen to fail alone
+    complete: bool = False  # and the batch was seen to pass without them
+    problem: str | None = None
+
+
+class _GiveUpError(Exception):
+    pass
+
+
+def _ask(test: Test, rows: Sequence[int]) -> Generator[Any, Any, bool]:
+    fails = yield from test(rows)
+    if fails is None:
+        raise _GiveUpError("a trial ended in some other error")
+    return fails
+
+
+def _find_one(test: Test, rows: list[int], cleared: set[int], seen_to_fail: bool) -> Generator[Any, Any, int]:
+    """Halve a failing set. Where the first half passes, the second is taken to fail until the last row is tried."""
+    while len(rows) > 1:
+        first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+        seen_to_fail = yield from _ask(test, first)
+        if not seen_to_fail:
+            cleared.update(first)
+        rows = first if seen_to_fail else second
+    if not seen_to_fail and not (yield from _ask(test, rows)):
+        raise _GiveUpError("no sample fails alone: it takes several together")
+    return rows[0]
+
+
+def find_bad_rows(size: int, test: Test, found: Found) -> Generator[Any, Any, None]:
+    """For a batch that fails whole and passes with no row left in. `found` is filled in as the search goes."""
+    cleared: set[int] = set()
+    try:
+        while True:
+            suspects = [row for row in range(size) if row not in cleared and row not in found.rows]
+            if len(found.rows) >= 2 and 4 * len(found.rows) > len(cleared):
+                for row in suspects:  # bad rows are dense, and halving no longer pays
+                    if (yield from _ask(test, [row])):
+                        found.rows.append(row)
+                    else:
+                        cleared.add(row)
+            elif suspects:
+                found.rows.append((yield from _find_one(test, suspects, cleared, len(suspects) == size)))
+            rest = [row for row in range(size) if row not in found.rows]
+            if not rest or not (yield from _ask(test, rest)):
+                found.complete = True
+                return
+            if cleared.issuperset(rest):
+                raise _GiveUpError("the other samples also fail, but only together")
+    except _GiveUpError as reason:
+        found.problem = str(reason)

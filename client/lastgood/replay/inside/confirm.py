@@ -1,0 +1,59 @@
+"""The first replay process: it runs the recorded steps as the job did, unguarded, and stops at the first failure."""
+
+from typing import NoReturn
+
+from lastgood import documents
+from lastgood.asserts import families
+from lastgood.documents import Json
+from lastgood.hook.tracker import Step
+from lastgood.replay.inside.player import Cue, Player
+
+_LOSS_TOLERANCE = 1e-3
+
+
+class Confirm(Player):
+    def step_began(self, step: Step, inputs: object) -> None:
+        super().step_began(step, inputs)
+        if step.extra.step and not self.reruns:
+            self.progress(f"replaying step {step.extra.step['step']}")
+            self.save(running=step.extra.step["step"])  # the process may die without a word
+        elif step.number % 100 == 1:
+            self.progress(f"rerunning from the start, at step {step.number}" if self.reruns else "reaching the step")
+            self.save()
+
+    def step_passed(self, cue: Cue) -> None:
+        assert cue.step
+        number = cue.step["step"]
+        self.result["running"] = None
+        if not self.reruns:
+            self.result["ran"].append(number)
+            self._compare(cue)
+        self._note_non_finite(cue)
+        if "non_finite" in self.result and self.plan["family"] == families.NON_FINITE:
+            self.finish()
+        if not self.reruns and number == self.wanted[-1]["step"]:
+            self.all_passed()
+
+    def all_passed(self) -> NoReturn:
+        self.finish(reached_end=True)
+
+    def _compare(self, cue: Cue) -> None:
+        assert cue.step
+        if not cue.step["good"] or cue.step["loss"] is None or cue.loss is None:
+            return
+        recorded = float(cue.step["loss"])
+        same = abs(cue.loss - recorded) <= _LOSS_TOLERANCE * max(abs(recorded), 1e-6)
+        self.result.setdefault("losses", []).append(
+            {"step": cue.step["step"], "recorded": recorded, "replayed": documents.strict(cue.loss), "same": same}
+        )
+
+    def _note_non_finite(self, cue: Cue) -> None:
+        if cue.step and cue.non_finite:
+            key = "non_finite" if self.is_jobs_non_finite(cue) else "stray_non_finite"
+            self.result.setdefault(key, {"step": cue.step["step"], "what": cue.non_finite})
+
+    def script_failed(self, cue: Cue, error: Json, exception: BaseException) -> NoReturn:
+        if self.step and self.step.extra is cue and not error["on_device"]:
+            self.loss_known(self.step)  # the script may have raised because of it
+        self._note_non_finite(cue)
+        self.finish(error=error, error_step=cue.step and cue.step["step"])

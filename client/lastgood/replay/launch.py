@@ -1,0 +1,95 @@
+"""Starts one replay process in isolation, and reads what it left."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lastgood import documents, environment
+from lastgood.documents import Json
+from lastgood.isolation.process import Outcome, run_isolated
+from lastgood.replay import exchange
+from lastgood.settings import Settings
+
+_LAUNCHERS_OWN = (
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "TORCHELASTIC_SIGNALS_TO_HANDLE",
+    environment.RUN,
+)
+_LOG_TAIL = 64 << 10
+
+
+@dataclass
+class Launcher:
+    command: list[str]
+    cwd: Path
+    variables: Mapping[str, str]
+    settings: Settings
+    folder: Path  # the exchange folder
+    device: str = "cpu"
+    gpu: str | None = None
+    on_progress: Callable[[str], None] = lambda _: None
+    goes_on: Callable[[], bool] = lambda: True
+    outcome: Outcome | None = field(default=None, init=False)
+    _shown: str | None = field(default=None, init=False)
+
+    def _environment(self, eager: bool) -> dict[str, str]:
+        variables = {name: value for name, value in self.variables.items() if name not in _LAUNCHERS_OWN}
+        variables |= {environment.REPLAY: str(self.folder), "CUDA_LAUNCH_BLOCKING": "1", "PYTHONUNBUFFERED": "1"}
+        if "LOCAL_RANK" in variables:
+            variables["LOCAL_RANK"] = "0"
+        if self.device == "cpu":
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        else:
+            variables["CUDA_VISIBLE_DEVICES"] = self.gpu or variables.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+        if eager:
+            variables |= {"TORCHDYNAMO_DISABLE": "1", "TORCH_COMPILE_DISABLE": "1"}
+        return environment.with_boot_folder(variables)
+
+    def _tick(self) -> bool:
+        message = documents.read_if_there(self.folder / exchange.PROGRESS).get("message")
+        if message and message != self._shown:
+            self._shown = message
+            self.on_progress(message)
+        return self.goes_on()
+
+    def _memory_limit(self) -> int:
+        return self.settings.replay_memory_limit or int(0.8 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+    def _isolated(self, command: list[str], variables: dict[str, str], time_limit: float | None) -> Outcome:
+        """With no time limit the process is interactive."""
+        self.outcome = run_isolated(
+            command,
+            cwd=self.cwd,
+            env=variables,
+            exchange=self.folder,
+            time_limit=time_limit,
+            log=None if time_limit is None else self.folder / exchange.LOG,
+            memory_limit=self._memory_limit(),
+            network=self.settings.replay_network,
+            mode=self.settings.isolation,
+            on_tick=self._tick,
+        )
+        return self.outcome
+
+    def run(self, plan: Json, time_limit: float | None) -> Json:
+        """Raises OSError if the command cannot be started."""
+        for name in (exchange.RESULT, exchange.PROGRESS):
+            (self.folder / name).unlink(missing_ok=True)
+        documents.write(self.folder / exchange.PLAN, {**plan, "device": self.device})
+        eager = plan["mode"] != exchange.CONFIRM or plan.get("pdb", False)
+        outcome = self._isolated(self.command, self._environment(eager), time_limit)
+        result = documents.read_if_there(self.folder / exchange.RESULT)
+        return {**result, "ended_by": outcome.ended_by, "exit_code": outcome.exit_code}
+
+    def run_script(self, script: Path, time_limit: float) -> Outcome:
+        variables = self._environment(eager=False)
+        del variables[environment.REPLAY]
+        return self._isolated([self.command[0], str(script)], variables, time_limit)
+
+    def output(self) -> bytes:
+        try:
+            return (self.folder / exchange.LOG).read_bytes()[-_LOG_TAIL:]
+        except OSError:
+            return b""

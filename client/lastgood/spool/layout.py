@@ -1,0 +1,101 @@
+"""The spool's file names and sizes, where a spool goes, and how much it may hold."""
+
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+from lastgood.settings import Settings
+
+FOLDER_PREFIX = "lastgood-spool-"
+
+IDENTITY = "rank.json"
+ENVIRONMENT = "environment.json"
+LOADERS = "loaders.json"
+ENDING = "ending.json"
+LIMITS = "limits.json"
+STOPPED = "stopped.json"  # the hook no longer records
+FATAL_SIGNAL = "fatal.txt"
+TERMINATED = "terminated.txt"
+STACK = "stack.txt"
+RELAY_LOCK = "relay.lock"
+RELAY_WARNING = "warning.json"
+RELAY_STATE = "relay.json"
+RELAY_LOG = "relay.log"
+RELAY_STOP = "stop"  # `lastgood run` found no daemon to wait for
+BATCHES = "batches"
+FREE = "free"
+VALUES = "values"
+ARENA = "arena"
+ARENA_HEADER = 64
+WEIGHTS = "weights"
+WEIGHTS_LAYOUT = "weights.json"
+WEIGHTS_HEADER = 4096  # one float64 per slot: the step, plus a half if taken at the fault
+FROZEN_PREFIX = "frozen-"
+FROZEN_REASON = "reason.json"
+
+STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGINFO  # type: ignore[attr-defined]
+
+STEP_SLOTS = 1024
+RINGS = {  # name: slots, bytes per slot
+    "fetches": (STEP_SLOTS, 2048),
+    "steps": (STEP_SLOTS, 512),
+    "ends": (STEP_SLOTS, 2560),
+    "rng": (256, 10304),
+    "events": (128, 4096),
+}
+ROW_WIDTH = 32  # float64 cells per step in VALUES: the commit word, then what the device measured
+FIXED_BYTES = sum(slots * size for slots, size in RINGS.values()) + STEP_SLOTS * ROW_WIDTH * 8
+
+_SHARED_MEMORY = Path("/dev/shm")
+_ROOMY = 512 << 20
+
+
+def roots(settings: Settings) -> list[Path]:
+    return [settings.spool_dir] if settings.spool_dir else [_SHARED_MEMORY, Path(tempfile.gettempdir())]
+
+
+def _memory_limit() -> int:
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return limit
+    for _, controllers, group in groups:
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            try:
+                limit = min(limit, int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}").read_text()))
+            except (OSError, ValueError):
+                continue
+    return limit
+
+
+def choose(settings: Settings, local_ranks: int) -> tuple[Path, int]:
+    """Return the folder to create a spool in, and this rank's share of the node's budget in bytes.
+
+    A small /dev/shm is left to the loader's workers, which cannot do without it.
+    """
+    *preferred, root = roots(settings)
+    for candidate in preferred:
+        if os.access(candidate, os.W_OK) and shutil.disk_usage(candidate).free >= _ROOMY:
+            root = candidate
+    root.mkdir(parents=True, exist_ok=True)
+    node = min(settings.spool_budget, shutil.disk_usage(root).free // 4, _memory_limit() // 4)
+    return root, node // max(1, local_ranks)
+
+
+def existing(settings: Settings, run: str | None = None) -> list[Path]:
+    """This user's spools on this node, or those of one run."""
+    found = []
+    for root in roots(settings):
+        for folder in root.glob(f"{FOLDER_PREFIX}{run + '-' if run else ''}*"):
+            try:
+                if folder.lstat().st_uid == os.getuid() and not folder.is_symlink():
+                    found.append(folder)
+            except OSError:
+                continue
+    return sorted(set(found))

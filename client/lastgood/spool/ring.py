@@ -1,0 +1,98 @@
+"""A fixed ring of numbered records in a mapped file, for one writer and any readers."""
+
+import json
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from lastgood.documents import Json
+from lastgood.spool.layout import RINGS
+
+_WORD = struct.Struct("<Q")
+_HEAD = struct.Struct("<QI")  # the commit word, which is the record's number, and its length
+
+
+def create_mapped(path: Path, size: int) -> mmap.mmap:
+    """Reserve the pages first: on a full tmpfs a write to an unreserved page is a SIGBUS."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        os.posix_fallocate(descriptor, 0, size)
+        return mmap.mmap(descriptor, size)
+    except OSError:
+        path.unlink()
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def open_mapped(path: Path, size: int) -> mmap.mmap | bytes:
+    """A missing or cut file reads as one that holds nothing."""
+    try:
+        with open(path, "rb") as file:
+            return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):
+        return bytes(size)
+
+
+class RingWriter:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._slots, self._slot_size = RINGS[name]
+        self.capacity = self._slot_size - _HEAD.size
+        self._pages = create_mapped(folder / name, self._slots * self._slot_size)
+        self.last = 0
+
+    def put(self, number: int, data: bytes) -> bool:
+        """Write record `number`, counted from 1. Returns False, and writes nothing, if it is too long."""
+        if len(data) > self.capacity:
+            return False
+        start = number % self._slots * self._slot_size
+        _HEAD.pack_into(self._pages, start, 0, len(data))
+        self._pages[start + _HEAD.size : start + _HEAD.size + len(data)] = data
+        _WORD.pack_into(self._pages, start, number)
+        self.last = number
+        return True
+
+    def append(self, data: bytes) -> int | None:
+        return self.last if self.put(self.last + 1, data) else None
+
+
+class RingReader:
+    def __init__(self, folder: Path, name: str) -> None:
+        self._slots, self._slot_size = RINGS[name]
+        self._pages = open_mapped(folder / name, self._slots * self._slot_size)
+
+    def _number_in(self, slot: int) -> int:
+        return _WORD.unpack_from(self._pages, slot % self._slots * self._slot_size)[0]
+
+    def get(self, number: int | None) -> bytes | None:
+        """The record, or None if it is unwritten, half written or overwritten."""
+        if not number:
+            return None
+        start = number % self._slots * self._slot_size
+        found, length = _HEAD.unpack_from(self._pages, start)
+        if found != number or length > self._slot_size - _HEAD.size:
+            return None
+        data = self._pages[start + _HEAD.size : start + _HEAD.size + length]
+        return data if self._number_in(number) == number else None
+
+    def record(self, number: int | None) -> Json | None:
+        try:
+            value = json.loads(self.get(number) or b"null")
+        except (ValueError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+    def newest(self) -> int:
+        numbers = map(self._number_in, range(self._slots))
+        return max((number for slot, number in enumerate(numbers) if number % self._slots == slot), default=0)
+
+    def after(self, number: int) -> Iterator[int]:
+        """The numbers written since `number`, without those that the writer has lapped."""
+        if self._number_in(number + 1) > number + 1:
+            number = max(number, self.newest() - self._slots // 2)
+        for following in range(number + 1, number + 1 + self._slots):
+            if self._number_in(following) != following:
+                return
+            yield following

@@ -1,0 +1,44 @@
+"""`lastgood daemon`."""
+
+import argparse
+import dataclasses
+import logging
+import os
+import signal
+import threading
+
+from lastgood_daemon.cli import options as flags
+from lastgood_daemon.server.daemon import Daemon
+
+DEFAULT_METRICS = "127.0.0.1:19710"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_settings(
+        parser,
+        "listen",
+        "metrics",
+        "shared_dir",
+        "advertise",
+        "tls_cert",
+        "tls_key",
+        "token_file",
+        "store_limit",
+        "store_days",
+    )
+
+
+def main(options: argparse.Namespace) -> int:
+    settings = flags.load_settings(options)
+    logging.basicConfig(level=logging.INFO, format="lastgood: %(message)s")
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    with Daemon(dataclasses.replace(settings, metrics=settings.metrics or DEFAULT_METRICS)) as daemon:
+        daemon.gpus.wait_started(3)
+        flags.say(daemon.gpus.describe())
+        if daemon.metrics_address:
+            flags.say(f"metrics on http://{daemon.metrics_address}/metrics")
+        flags.say(f"listening on {', '.join(daemon.addresses)}")
+        stop.wait()
+    os._exit(0)  # a call that hangs in the GPU's driver must not hold up the exit

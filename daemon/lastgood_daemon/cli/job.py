@@ -1,0 +1,140 @@
+"""Runs a job as if lastgood were not there: same stdin, terminal, signals and exit status. It only reads stderr."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import signal
+import subprocess
+import termios
+import threading
+import time
+from collections.abc import Callable
+
+CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2)
+_GROUP_SIGNAL_SECONDS = 0.1
+_DRAIN_SECONDS = 0.5
+
+
+def _output_channel() -> tuple[int, int]:
+    """On a terminal, a pseudo-terminal of the same size, or progress bars would turn into log lines."""
+    if not os.isatty(2):
+        return os.pipe()
+    reader, writer = os.openpty()
+    modes = termios.tcgetattr(writer)
+    modes[1] &= ~termios.OPOST  # the real terminal translates newlines
+    termios.tcsetattr(writer, termios.TCSANOW, modes)
+    _copy_size(reader)
+    return reader, writer
+
+
+def _copy_size(terminal: int) -> None:
+    with contextlib.suppress(OSError):
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+
+
+def _write_all(data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(2, data) :]
+        except BlockingIOError:
+            select.select([], [2], [])
+
+
+def _shares_stdout() -> bool:
+    try:
+        return os.path.samestat(os.fstat(1), os.fstat(2))
+    except OSError:
+        return False
+
+
+class Job:
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
+        """Raises OSError if the command cannot be started."""
+        self.signals: list[int] = []
+        self.ends_in_newline = True
+        self._forwarded = 0
+        self._reader, writer = _output_channel()
+        self._reading = True
+        self._drain = 1 << 17  # what the channel can still hold when the job ends
+        self._stop_at: float | None = None
+        for number in _FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the job inherits
+                signal.signal(number, lambda number, _: self.signals.append(number))
+        signal.signal(signal.SIGWINCH, lambda *_: _copy_size(self._reader))
+        try:
+            # One channel for both keeps their order.
+            stdout = writer if _shares_stdout() else None
+            self._process = subprocess.Popen(command, env=variables, stdout=stdout, stderr=writer, close_fds=False)
+        finally:
+            os.close(writer)
+        self._understudy = self._start_understudy()
+
+    def _start_understudy(self) -> "subprocess.Popen[bytes]":
+        """It copies the job's output once this process is gone. And if a signal kills it, the job got that one too."""
+        script = "exec 3<&1; ulimit -c 0; read -r _; exec cat <&3 >&2 2>/dev/null"
+        source = self._reader if self._reading else subprocess.DEVNULL
+        return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=source)
+
+    @property
+    def cancelled(self) -> bool:
+        return any(number in CANCELLING for number in (*self.signals, -(self._process.returncode or 0)))
+
+    def _copy_output(self, on_output: Callable[[bytes], None]) -> None:
+        while self._stop_at is None or time.monotonic() < self._stop_at or self._drain > 0:
+            if not select.select([self._reader], [], [], 0.05)[0]:
+                if self._stop_at is not None:
+                    return
+                continue
+            try:
+                data = os.read(self._reader, 1 << 16)
+                _write_all(data)
+            except OSError:
+                data = b""
+            if not data:
+                self._reading = False  # if nobody reads our stderr, the job must find its own broken as well
+                self._understudy.kill()
+                os.close(self._reader)
+                return
+            self._drain -= len(data) if self._stop_at else 0
+            self.ends_in_newline = data.endswith(b"\n")
+            on_output(data)
+
+    def _forward_signals(self) -> None:
+        while self._forwarded < len(self.signals):
+            number = self.signals[self._forwarded]
+            self._forwarded += 1
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._understudy.wait(_GROUP_SIGNAL_SECONDS)
+            if self._understudy.returncode != -number:
+                self._process.send_signal(number)
+            if self._understudy.returncode is not None:
+                self._understudy = self._start_understudy()
+
+    def wait(self, on_output: Callable[[bytes], None], on_idle: Callable[[], None]) -> int:
+        """Returns the exit status, negative for a signal."""
+        copier = threading.Thread(target=self._copy_output, args=(on_output,), daemon=True)
+        copier.start()
+        looked = time.monotonic()
+        while self._process.poll() is None:
+            time.sleep(0.02)
+            self._forward_signals()
+            if time.monotonic() - looked > 1:
+                looked = time.monotonic()
+                on_idle()
+        self._stop_at = time.monotonic() + _DRAIN_SECONDS
+        copier.join()
+        return self._process.returncode
+
+
+def exit_like(status: int) -> int:
+    """Die of the job's signal, so that the caller sees what it would have seen."""
+    if status >= 0:
+        return status
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        signal.signal(-status, signal.SIG_DFL)
+    os.kill(os.getpid(), -status)
+    return 128 - status

@@ -1,0 +1,68 @@
+"""Flags that several commands share. Each one is a setting, so it also has a variable and a key in the TOML file."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from lastgood import settings
+from lastgood.text import printable
+
+_FLAGS: dict[str, tuple[str, str]] = {  # setting: what it takes, and its help
+    "config": ("FILE", "a TOML file of settings"),
+    "state_dir": ("FOLDER", "where incidents are kept"),
+    "daemon": ("ADDRESS", "a daemon at unix:PATH or HOST:PORT"),
+    "tls_ca": ("FILE", "the CA certificate that signed the daemon's"),
+    "token_file": ("FILE", "a file that holds the daemon's token"),
+    "job": ("NAME", "the job's name, the same on every node"),
+    "metrics": ("HOST:PORT", "where to serve /metrics, or off"),
+    "listen": ("ADDRESS", "where to serve gRPC: unix:PATH or HOST:PORT"),
+    "shared_dir": ("FOLDER", "also serve every local user, on FOLDER/daemon.sock"),
+    "advertise": ("HOST:PORT", "the address that alerts tell on-call to pull from"),
+    "tls_cert": ("FILE", "the daemon's certificate chain"),
+    "tls_key": ("FILE", "its private key"),
+    "store_limit": ("SIZE", "the most that the stored bundles may take"),
+    "store_days": ("DAYS", "how long incidents are kept; 0 keeps them"),
+    "on_fault": ("POLICY", "what to do with a bad batch: record, stop or skip"),
+    "skip_budget": ("N", "stop after skipping this many different samples on one rank"),
+    "quarantine": ("FILE", "leave out the samples in this file, and add skipped or blamed ones to it"),
+    "spool_budget": ("SIZE", "the most that this node's ranks may keep in memory"),
+    "stall_seconds": ("SECONDS", "how long without a step counts as a stall; 0 never does"),
+    "replay_time_limit": ("SECONDS", "the limit for one replay process"),
+    "isolation": ("MODE", "how a replay is isolated: auto, overlay or redirect"),
+    "replay": ("", "do not replay after a fault"),
+    "replay_network": ("", "cut a replay's network"),
+    "batch_contents": ("", "keep statistics and indices, but no batch contents"),
+    "learn_limits": ("", "do not learn limits from the first steps"),
+    "keep_secrets": ("", "do not hide tokens and passwords in bundles"),
+}
+_REPEATED = ("daemon", "listen")
+CLIENT = ("daemon", "tls_ca", "token_file")
+
+
+def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in (*names, "state_dir", "config"):
+        metavar, text = _FLAGS[name]
+        flag = name.replace("_", "-")
+        how: dict[str, Any] = {"metavar": metavar, "action": "append" if name in _REPEATED else "store"}
+        if not metavar:
+            is_on = getattr(settings.Settings(), name)
+            flag, how = f"no-{flag}" if is_on else flag, {"action": "store_const", "const": not is_on}
+        parser.add_argument(f"--{flag}", dest=name, help=text, **how)
+
+
+def say(message: str) -> None:
+    try:  # noqa: SIM105
+        print(f"lastgood: {printable(message)}", file=sys.stderr, flush=True)
+    except OSError:
+        pass  # the terminal is gone
+
+
+def load_settings(options: argparse.Namespace) -> settings.Settings:
+    for problem in settings.unknown_variables(os.environ):
+        say(problem)
+    return settings.load(vars(options))
+
+
+def command_of(words: list[str]) -> list[str]:
+    return words[1:] if words[:1] == ["--"] else words

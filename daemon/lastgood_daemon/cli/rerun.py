@@ -1,0 +1,130 @@
+"""What `replay` and `scan` share: finding a bundle, asking before a stranger's runs, and rebuilding its command."""
+
+import argparse
+import contextlib
+import os
+import shlex
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from lastgood import redaction
+from lastgood.bundle.manifest import Bundle
+from lastgood.documents import Json
+from lastgood.errors import LastgoodError
+from lastgood.replay.driver import rank_variables
+from lastgood.replay.launch import Launcher
+from lastgood.settings import Settings
+from lastgood.text import printable
+from lastgood_daemon.cli import options as flags
+from lastgood_daemon.cli import sources
+from lastgood_daemon.cli.progress import Progress
+from lastgood_daemon.cli.pull import pull
+from lastgood_daemon.cli.show import bundle_at
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="DEVICE", help="cpu, cuda, cuda:N or a GPU's UUID; by default as recorded")
+    parser.add_argument("--cwd", type=Path, metavar="FOLDER", help="run in another checkout")
+    parser.add_argument("-y", "--yes", action="store_true", help="run a bundle from elsewhere without asking")
+    flags.add_settings(parser, *flags.CLIENT, "replay_time_limit", "replay_network", "isolation")
+
+
+def open_bundle(name: str, settings: Settings, scratch: Path) -> Bundle:
+    bundle = bundle_at(name)
+    if bundle is None:
+        source, incident_id, _ = sources.find(sources.open_sources(settings), name, None)
+        local = isinstance(source, sources.LocalSource)
+        bundle = source.bundle(incident_id) if local else pull(source, incident_id, scratch / "bundle")  # type: ignore[attr-defined]
+    if not bundle.verify().recording.get("steps"):
+        raise LastgoodError(f"incident {bundle.incident['id']} holds no recorded step")
+    return bundle
+
+
+def _is_own(bundle: Bundle, settings: Settings) -> bool:
+    """It lies in this user's own state folder, and came from this user's job."""
+    local, incident_id = sources.LocalSource(settings), bundle.incident["id"]
+    try:
+        same = local.manifest(incident_id)["checksum"] == bundle.manifest["checksum"]
+    except LastgoodError:
+        return False
+    return same and local.store.owner_of(incident_id) in (None, f"uid:{os.getuid()}")
+
+
+def _ask(bundle: Bundle, command: list[str], cwd: Path, variables: dict[str, str]) -> None:
+    lines = [
+        f"This bundle comes from {bundle.recording['host']}. Replaying it runs, in {cwd}:",
+        f"  {shlex.join(command)}",
+    ]
+    lines += [f"  with {name}={value}" for name, value in variables.items() if name not in redaction.RANK_VARIABLES]
+    if any(name.endswith(".pickle") for name in bundle.files):
+        lines.append("It also loads the bundle's pickled batch structure, which can run any code.")
+    print(*map(printable, lines), "Run it? [y/N] ", sep="\n", end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not os.isatty(0):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise LastgoodError("not run: answer y, or pass --yes")
+
+
+def choose_device(wanted: str | None, recorded: str | None) -> tuple[str, str | None]:
+    """The kind of device, and what CUDA_VISIBLE_DEVICES is to be."""
+    if wanted is None:
+        has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+        if recorded == "cuda" and not has_gpu:
+            flags.say("this machine has no GPU, so the replay runs on the CPU")
+        wanted = "cuda" if recorded != "cpu" and has_gpu else "cpu"
+    if wanted in ("cpu", "cuda"):
+        return wanted, None
+    if wanted.startswith(("GPU-", "MIG-")):
+        return "cuda", wanted
+    kind, _, index = wanted.partition(":")
+    visible = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if gpu]
+    if kind != "cuda" or not index.isdecimal() or (visible and int(index) >= len(visible)):
+        raise LastgoodError(f"{wanted!r} is not a device here: use cpu, cuda, cuda:N or a GPU's UUID")
+    return "cuda", visible[int(index)] if visible else index
+
+
+def _rebased(word: str, old: str, new: Path) -> str:
+    return str(new) + word.removeprefix(old) if word == old or word.startswith(f"{old}/") else word
+
+
+def _start_of(recording: Json, cwd: Path | None) -> tuple[list[str], Path, dict[str, str]]:
+    python, *words = recording["command"]
+    old = recording["cwd"]
+    if cwd is None and not os.path.isdir(old):
+        flags.say(f"the job ran in {old}, which is not here; using this folder (see --cwd)")
+    folder = (cwd or Path(old if os.path.isdir(old) else ".")).absolute()
+    variables = redaction.allowed_variables(recording["environment"])
+    variables.pop("CUDA_VISIBLE_DEVICES", None)
+    variables = {
+        name: value for name, value in variables.items() if name in redaction.RANK_VARIABLES or name not in os.environ
+    }
+    if "PYTHONPATH" in variables:
+        variables["PYTHONPATH"] = os.pathsep.join(
+            _rebased(part, old, folder) for part in variables["PYTHONPATH"].split(os.pathsep)
+        )
+    same_machine = recording["host"] == socket.gethostname() and os.access(python, os.X_OK)
+    command = [python if same_machine else sys.executable, *(_rebased(word, old, folder) for word in words)]
+    return command, folder, {**variables, **rank_variables(recording, variables)}
+
+
+@contextlib.contextmanager
+def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, Launcher]]:
+    settings = flags.load_settings(options)
+    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, Progress() as progress:
+        scratch = Path(folder).resolve()
+        bundle = open_bundle(name, settings, scratch)
+        try:
+            command, cwd, variables = _start_of(bundle.recording, options.cwd)
+            device, gpu = choose_device(options.device, bundle.recording["device"]["type"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise LastgoodError(f"the bundle {bundle.folder} is damaged: its recording lacks {error}") from None
+        if not options.yes and not _is_own(bundle, settings):
+            _ask(bundle, command, cwd, variables)
+        if any(redaction.HIDDEN in word for word in command):
+            flags.say(f"a secret in the command was not kept, and is passed as {redaction.HIDDEN}")
+        shown = (lambda _: None) if getattr(options, "pdb", False) else progress
+        yield bundle, Launcher(command, cwd, {**os.environ, **variables}, settings, scratch, device, gpu, shown)

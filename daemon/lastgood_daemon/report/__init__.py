@@ -1,0 +1,1 @@
+"""An incident for people: on a terminal, and as a page."""

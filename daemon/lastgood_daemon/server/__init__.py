@@ -1,0 +1,1 @@
+"""The gRPC service, who may call it, and the daemon's life cycle."""

@@ -1,0 +1,29 @@
+"""The daemon of one `lastgood run`. It is a process of its own, so that no fault in it can reach the job's output."""
+
+import logging
+import os
+import signal
+import sys
+import time
+
+from lastgood import settings
+from lastgood.errors import LastgoodError
+from lastgood_daemon.server.daemon import Daemon
+
+_SCRAPE_WAIT_SECONDS = 75  # Prometheus's default interval is a minute
+
+
+def main(run: str) -> None:
+    logging.basicConfig(level=logging.WARNING, format="lastgood: %(message)s")
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)  # it ends when `run` does
+    try:
+        with Daemon(settings.load(), run) as daemon:
+            sys.stdin.buffer.read()
+            deadline = time.monotonic() + _SCRAPE_WAIT_SECONDS
+            while daemon.metrics.has_unscraped_incident and daemon.metrics_address and time.monotonic() < deadline:
+                time.sleep(0.1)
+            time.sleep(0.2 if daemon.metrics_address else 0)
+    except LastgoodError as error:
+        logging.warning(error)
+    os._exit(0)

@@ -1,0 +1,199 @@
+"""The gRPC methods. None runs a command, and none takes a path outside a bundle."""
+
+import functools
+import inspect
+import json
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from lastgood import __version__, documents
+from lastgood.bundle import manifest as manifests
+from lastgood.bundle.manifest import Bundle
+from lastgood.bundle.tensors import CHUNK
+from lastgood.documents import Json
+from lastgood.errors import LastgoodError
+from lastgood_daemon.gpu.watch import GpuWatch
+from lastgood_daemon.incidents import document
+from lastgood_daemon.incidents.assessment import JobEnd
+from lastgood_daemon.incidents.coordinator import Coordinator
+from lastgood_daemon.incidents.ranks import Rank, job_label, slow_ranks
+from lastgood_daemon.server import uploads
+from lastgood_daemon.server.access import Caller, Identify
+from lastgood_daemon.store.assembly import Parts
+from lastgood_daemon.store.store import Store, UnknownIncidentError
+from lastgood_protos import v1
+
+_SUMMARIES_PER_MESSAGE = 1000
+_MAX_OUTPUT = 256 << 10
+_METHODS = {
+    **{"Watch": "watch", "Upload": "upload", "EndJob": "end_job", "ListIncidents": "list_incidents"},
+    **{"GetIncident": "get_incident", "Pull": "pull", "GetStatus": "get_status"},
+}
+
+
+def _refuse(context: Any, error: Exception) -> None:
+    codes = ((UnknownIncidentError, "NOT_FOUND"), (OSError, "RESOURCE_EXHAUSTED"), (Exception, "INVALID_ARGUMENT"))
+    code = next(grpc.StatusCode[name] for kind, name in codes if isinstance(error, kind))
+    context.abort(code, str(error) if isinstance(error, LastgoodError | OSError) else f"malformed request: {error!r}")
+
+
+def _behaviour(method: Callable[..., Any], identify: Identify) -> Callable[[Any, Any], Any]:
+    refused = (LastgoodError, OSError, KeyError, TypeError, ValueError, AttributeError)
+
+    def unary(request: Any, context: Any) -> Any:
+        caller = identify(context)
+        try:
+            return method(request, caller)
+        except refused as error:
+            return _refuse(context, error)
+
+    def streaming(request: Any, context: Any) -> Iterator[Any]:
+        caller = identify(context)
+        try:
+            yield from method(request, caller)
+        except refused as error:
+            _refuse(context, error)
+
+    return streaming if inspect.isgeneratorfunction(method) else unary
+
+
+class Service:
+    def __init__(self, coordinator: Coordinator, store: Store, gpus: GpuWatch, upload_folder: Path) -> None:
+        self._coordinator, self._store, self._gpus, self._upload_folder = coordinator, store, gpus, upload_folder
+
+    def handler(self, identify: Identify) -> Any:
+        return v1.handler({name: _behaviour(getattr(self, method), identify) for name, method in _METHODS.items()})
+
+    def watch(self, reports: Iterator[Any], caller: Caller) -> Iterator[Any]:
+        streamed: Rank | None = None
+        try:
+            for report in reports:
+                if streamed and report.identity.session != streamed.identity.session:
+                    raise LastgoodError("a stream carries one rank")
+                rank, orders = self._coordinator.hear(caller.owner, report)
+                if streamed is None:
+                    streamed = rank
+                    self._coordinator.stream_changed(rank, +1)
+                yield orders
+        except grpc.RpcError:
+            return  # the relay hung up
+        finally:
+            if streamed:
+                self._coordinator.stream_changed(streamed, -1)
+
+    def upload(self, chunks: Iterator[Any], caller: Caller) -> Any:
+        first = next(chunks, None) or v1.UploadChunk()
+        manifest = manifests.validate(documents.decode(first.manifest_json, "the upload's manifest"), "the upload")
+        purpose = v1.UploadChunk.Purpose.Name(first.purpose)
+        tell = functools.partial(self._coordinator.receive, caller.owner, first.incident_id)
+        if purpose != "ORPHAN" and not self._coordinator.is_open(caller.owner, first.incident_id):
+            raise UnknownIncidentError(first.incident_id)
+        try:
+            bundle = uploads.receive(manifest, chunks, self._upload_folder, self._store.limit)
+        except (uploads.TooLargeError, OSError) as error:
+            if purpose != "ORPHAN":
+                tell(None, purpose, str(error))
+            raise
+        try:
+            if purpose == "ORPHAN":
+                self.adopt(caller.owner, bundle.incident, bundle)
+            else:
+                tell(bundle, purpose)
+                return v1.UploadReply()
+        except BaseException:
+            shutil.rmtree(bundle.folder, ignore_errors=True)
+            raise
+        shutil.rmtree(bundle.folder, ignore_errors=True)
+        return v1.UploadReply()
+
+    def adopt(self, owner: str, incident: Json, capture: Bundle) -> None:
+        """Store an incident that was sealed without a daemon, unless it is here already with its batches."""
+        stored = self._store.summary_of(incident["id"])
+        if stored and self._store.owner_of(incident["id"]) != owner:
+            raise LastgoodError(f"the id {incident['id']} is taken")
+        if self._coordinator.is_open(owner, incident["id"]):
+            raise LastgoodError(f"incident {incident['id']} is still open")
+        if stored and stored["final"] and stored["has_batches"]:
+            return
+        if stored and stored["verdict"] != "pending":
+            incident = document.finished(self._store.open(incident["id"], owner).incident, capture.recording)
+        incident = {**incident, "job": job_label(incident["job"]), "time": float(incident["time"]), "final": True}
+        self._store.publish(owner, incident, Parts(capture))
+        if not stored:
+            self._coordinator.announce(None, incident)
+
+    def end_job(self, request: Any, caller: Caller) -> Iterator[Any]:
+        coordinator, started = self._coordinator, time.monotonic()
+        finding = documents.decode(request.finding_json or "{}", "the log's finding")
+        end = JobEnd(request.exit_code, request.cancelled, finding, request.log_tail[-_MAX_OUTPUT:])
+        if not request.run:
+            raise LastgoodError("the request names no run")
+        try:
+            while not coordinator.are_heard_out(caller.owner, request.sessions[:4096], time.monotonic() - started):
+                yield v1.JobProgress(
+                    message="waiting for the ranks' evidence" if time.monotonic() - started > 2 else ""
+                )
+                time.sleep(0.02)
+            coordinator.end_job(caller.owner, request.run, end, request.job, request.host)
+            while not (progress := coordinator.job_progress(caller.owner, request.run)).done:
+                yield progress
+                with coordinator.lock:
+                    coordinator.lock.wait(0.5)
+            yield progress
+        finally:
+            coordinator.cancel(caller.owner, request.run)
+
+    def list_incidents(self, request: Any, caller: Caller) -> Iterator[Any]:
+        found = [summary for summary in self._store.summaries(caller.view) if request.job in ("", summary["job"])]
+        for start in range(0, len(found), _SUMMARIES_PER_MESSAGE):
+            yield v1.IncidentSummaries(summary_json=map(json.dumps, found[start : start + _SUMMARIES_PER_MESSAGE]))
+
+    def get_incident(self, request: Any, caller: Caller) -> Any:
+        return v1.Incident(manifest_json=documents.encode(self._store.open(request.id, caller.view).manifest))
+
+    def pull(self, request: Any, caller: Caller) -> Iterator[Any]:
+        bundle = self._store.open(request.id, caller.view)
+        if request.path not in bundle.files:
+            raise LastgoodError(f"the bundle has no file {request.path[:100]!r}")
+        with open(bundle.path(request.path), "rb") as file:
+            file.seek(min(request.offset, bundle.files[request.path]["size"]))
+            while data := file.read(CHUNK):
+                yield v1.FileChunk(path=request.path, data=data)
+
+    def get_status(self, _request: Any, caller: Caller) -> Any:
+        with self._coordinator.lock:
+            attempts = [
+                attempt for attempt in self._coordinator.attempts.values() if caller.view in (None, attempt.owner)
+            ]
+            ranks = [_rank_status(rank, slow) for a in attempts for slow in [slow_ranks(a.ranks)] for rank in a.ranks]
+        status = {"host": socket.gethostname(), "version": __version__, "ranks": ranks}
+        return v1.Status(
+            status_json=documents.encode({**status, "gpu_watch": self._gpus.describe(), "gpus": self._gpus.latest()})
+        )
+
+
+def _rank_status(rank: Rank, slow: list[Rank]) -> Json:
+    state = (
+        "ended" if not rank.state.alive else "lost" if not rank.streams else "stalled" if rank.state.stalled else None
+    )
+    try:
+        limits = documents.decode(rank.state.limits_json or "{}", "limits").get("limits", [])
+    except LastgoodError:
+        limits = []
+    return {
+        **{
+            "job": rank.job,
+            "rank": rank.identity.rank,
+            "pid": rank.identity.pid,
+            "gpu_uuid": rank.identity.gpu_uuid or None,
+        },
+        **{"state": state or ("slow" if rank in slow else "running"), "last_seen": rank.last_progress, **rank.latest},
+        **{"memory_bytes": rank.state.memory_bytes, "skipped_samples": rank.state.skipped_samples},
+        **{"limits": limits, "asserts": list(rank.asserts)},
+    }

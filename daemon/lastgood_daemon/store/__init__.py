@@ -1,0 +1,1 @@
+"""Bundles on disk: the daemon's store, and captures that no daemon has taken yet."""
