@@ -7,3 +7,7 @@ class LastgoodError(Exception):
 
 class BadBatchError(RuntimeError):
     """Raised into the training script by an explicit `on_fault` policy, and by nothing else."""
+
+    def __init__(self, message: str, family: str = "non_finite") -> None:
+        super().__init__(message)
+        self.family = family

@@ -33,6 +33,7 @@ class Destination:
     prefix: str  # names this pass's files, so that those fetched ahead and never used can be found
     max_bytes: int
     contents: bool
+    source: str
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Written:
     size: int = 0
     fields: list[list[Any]] = field(default_factory=list)
     problem: str | None = None
+    screened: tuple[int, list[Any]] | None = None  # by a worker: the limits' revision, and the breaches
     on_device: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
@@ -48,7 +50,7 @@ def plain_indices(indices: Any) -> list[int] | int | None:
     """A sampler's output as JSON; None for keys that are not integers."""
     if type(indices) is list and len(indices) <= _MAX_INDICES and all(type(index) is int for index in indices):
         return indices
-    if isinstance(indices, torch.Tensor) and not indices.is_cpu:
+    if indices is None or (isinstance(indices, torch.Tensor) and not indices.is_cpu):
         return None
     try:
         array = numpy.asarray(indices)
@@ -121,7 +123,8 @@ def write_batch(
     copy: Callable[[torch.Tensor], int | None] = lambda _: None,
 ) -> Written:
     """`rng` is the state from which the batch was built. `copy` queues a device tensor and says where it will land."""
-    body, written, entries = _Body(), Written(), []
+    body, written = _Body(), Written()
+    entries: list[Json] = []
     tensors = {path: as_tensor(leaf) for path, leaf in parts.leaves.items()}
     too_large = _too_large(tensors, where.max_bytes)
     for path, tensor in tensors.items():
@@ -129,7 +132,7 @@ def write_batch(
         if tensor is None:
             entries.append({"name": path, "left_out": "it is sparse, nested, quantized or of a special type"})
             continue
-        entry = {"name": path, "dtype": str(tensor.dtype)[6:], "shape": list(tensor.shape)}
+        entry: Json = {"name": path, "dtype": str(tensor.dtype)[6:], "shape": list(tensor.shape)}
         entries.append(entry)
         lagging = on_device(tensor)
         on_host = tensor.is_cpu and not lagging
@@ -154,7 +157,7 @@ def write_batch(
             entry["bytes"] = body.add_tensor(tensor)
         else:
             entry["left_out"] = "it could not be copied from the device without waiting"
-    header = {"tensors": entries, "indices": plain_indices(indices), "rng": body.add(rng)}
+    header: Json = {"tensors": entries, "indices": plain_indices(indices), "rng": body.add(rng)}
     header |= _describe_structure(batch, parts, body) if where.contents else {"lacks": "its contents, by request"}
     name = f"{where.prefix}-{os.getpid()}-{next(_serial)}"
     try:

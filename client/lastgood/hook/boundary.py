@@ -1,5 +1,6 @@
 """The fail-open boundary: whatever goes wrong in the hook, training goes on after one warning."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -15,14 +16,15 @@ from lastgood.text import printable
 _warned: set[str] = set()
 
 
-def warn_once(topic: str, message: str) -> None:
-    if topic in _warned:
-        return
-    _warned.add(topic)
-    try:  # noqa: SIM105
+def write_line(message: str) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # a closed stderr is no reason to end a run
         sys.stderr.write(f"lastgood: {printable(message)}\n")
-    except (OSError, ValueError, AttributeError):
-        pass  # stderr is closed, which is no reason to end a run
+
+
+def warn_once(topic: str, message: str) -> None:
+    if topic not in _warned and len(_warned) < 100:
+        _warned.add(topic)
+        write_line(message)
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:

@@ -8,8 +8,9 @@ import traceback
 from pathlib import Path
 
 from lastgood import documents, places
-from lastgood.asserts.errors import classify_error
+from lastgood.asserts.errors import ErrorClass, classify_error
 from lastgood.documents import Json
+from lastgood.errors import BadBatchError
 from lastgood.spool import layout
 
 _IN_LOADER = "_lastgood_in_loader"
@@ -28,6 +29,7 @@ def describe_error(error: BaseException) -> Json:
         chain.append(link)
         link = link.__cause__ or link.__context__
     kinds = [classify_error(type(link).__name__, str(link)[:20_000]) for link in chain]
+    kinds = [ErrorClass(x.family) if isinstance(x, BadBatchError) else k for x, k in zip(chain, kinds, strict=True)]
     # A host-side error that was being handled when an unrelated bug struck is not the cause.
     known = [at for at, kind in enumerate(kinds) if kind.on_device or (kind.family and (at == 0 or error.__cause__))]
     chosen, kind = chain[known[-1] if known else 0], kinds[known[-1] if known else 0]
@@ -42,6 +44,7 @@ def describe_error(error: BaseException) -> Json:
         "compiled": any(
             "/torch/_dynamo/" in frame.f_code.co_filename for frame, _ in traceback.walk_tb(chosen.__traceback__)
         ),
+        "by_policy": isinstance(chosen, BadBatchError),
         "place": place and place.to_json(),
         "traceback": "".join(traceback.format_exception(chosen, chain=False))[-8000:],
     }

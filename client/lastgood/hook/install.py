@@ -49,7 +49,7 @@ class _Starter:
 
     def forked(self) -> None:
         """A forked child may be a rank of its own, or a loader worker, which will say so."""
-        if self.recorder and self.recorder.spool:
+        if self.recorder and self.recorder.is_open:
             self.recorder.spool.ending.forked()
         self.inherited = self.recorder  # freeing it would touch the parent's device memory
         self.recorder = None

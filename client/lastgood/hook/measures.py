@@ -1,6 +1,7 @@
 """One step's scalars. Host values are read at once; device values wait here until the step's row is posted."""
 
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -54,6 +55,7 @@ class Measures:
             return
         local = local.detach()
         if self._device.holds(local) or local.is_cpu:
+            found: tuple[Any, ...]
             found = statistics.device_range(local) if self._device.holds(local) else statistics.host_range(local)
             for part, value in zip(("min", "max", "non_finite"), found, strict=False):
                 self.put(f"{part}:{name[:_MAX_NAME]}", value)

@@ -16,7 +16,7 @@ class Pages:
         self.path = path
         self.memory = create_mapped(path, size)
         with torch.inference_mode(False):
-            self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)  # type: ignore[arg-type]
+            self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         self._device: Device | None = None
 
     def share_with(self, device: Device) -> bool:

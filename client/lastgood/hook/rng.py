@@ -61,7 +61,8 @@ def restore(states: dict[str, bytes]) -> None:
         import numpy
 
         key = numpy.frombuffer(data[: -_NUMPY_TAIL.size], dtype=numpy.uint32)
-        numpy.random.set_state(("MT19937", key, *_NUMPY_TAIL.unpack(data[-_NUMPY_TAIL.size :])))
+        position, has_spare, spare = _NUMPY_TAIL.unpack(data[-_NUMPY_TAIL.size :])
+        numpy.random.set_state(("MT19937", key, position, has_spare, spare))
     if data := states.get("torch"):
         torch.set_rng_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
     if (data := states.get("cuda")) and torch.version.cuda and torch.cuda.is_initialized():

@@ -83,6 +83,26 @@ def set_loss_scale(scaler: Any, scale: float) -> None:
         scaler._scale.fill_(scale)
 
 
+def push_only_function_mode(mode: Any) -> bool:
+    if _C._len_torch_function_stack():
+        return False
+    _C._push_on_torch_function_stack(mode)
+    return True
+
+
+def remove_function_mode(mode: Any) -> bool:
+    """False if it is not on the stack, as while torch is calling it."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+    return any(other is mode for other in stack)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def is_loss_module(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.loss._Loss)
 

@@ -43,6 +43,7 @@ class StepTracker:
         self.step: Step | None = None
         self.steps = 0
         self.epoch: int | None = None  # set by the script
+        self.namers: dict[int, tuple[Any, Callable[[int], str]]] = {}
         self._marks_steps = False
         self._graphed = False
         self._loose_passes: dict[str, Pass] = {}
@@ -215,6 +216,10 @@ class StepTracker:
         if self.step:
             self.step.optimized = True
 
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Lets the hook's other parts work inside the boundary."""
+        return function(*arguments)
+
     # The script's own calls
 
     def mark_step(self, batch: Any, indices: Any) -> tuple[Any] | None:
@@ -228,7 +233,7 @@ class StepTracker:
         self.epoch = int(epoch)
 
     def name_samples(self, dataset: Any, namer: Callable[[int], str]) -> None:
-        pass
+        self.namers[id(dataset)] = dataset, namer
 
     def track(self, name: str, tensor: torch.Tensor) -> None:
         pass

@@ -67,7 +67,7 @@ def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]
 
 class WeightKeeper:
     def __init__(self, spool: Path, models: Models) -> None:
-        self.paused = False  # while the relay reads frozen evidence
+        self._frozen: Path | None = None
         self.sharded = False
         self._spool = spool
         self._models = models
@@ -102,6 +102,10 @@ class WeightKeeper:
             if 2 * self._size <= room and not self.sharded:
                 return
         self.give_up("they are sharded over the ranks" if self.sharded else "they are over the spool's budget")
+
+    def pause_until_gone(self, frozen: Path) -> None:
+        """Frozen evidence shares the file, until the relay has sealed and removed it."""
+        self._frozen = frozen
 
     def restart(self) -> None:
         """The model has moved to a device, which needs pages that it can copy into."""
@@ -146,7 +150,9 @@ class WeightKeeper:
         self._credit += (now - self._clock) * SHARE_OF_TIME
         self._clock = now
         due = at_fault or self._size < ALWAYS_BELOW or self._credit >= self._cost
-        if self.paused or self._refused or not due or (at_fault and self._slots and step in self._slots.steps):
+        if self._frozen and not self._frozen.exists():
+            self._frozen = None
+        if self._frozen or self._refused or not due or (at_fault and self._slots and step in self._slots.steps):
             return
         if now - self._refreshed > _REFRESH_SECONDS:
             self._models.refresh()

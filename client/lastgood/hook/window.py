@@ -22,6 +22,8 @@ class Stored:
     record: Json
     size: int
     number: int = 0
+    lesson: Any = None  # while limits are learned from it
+    odd_fields: Any = None  # with NaN or inf in them, and where to note that this did no harm
     frozen: bool = False  # linked from frozen evidence, so its file must not be written again
     on_device: dict[str, Any] = field(default_factory=dict)  # fields to measure once their step begins
 

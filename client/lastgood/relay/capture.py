@@ -125,7 +125,7 @@ class Sealer:
             words = struct.unpack(f"<{len(described['starts'])}d", file.read(8 * len(described["starts"])))
             slots = {word: start for word, start in zip(words, described["starts"], strict=True) if word}
             size = sum(entry["size"] for entry in described["tensors"])
-            snapshots = []
+            snapshots: list[Json] = []
             for word in _choose_snapshots(sorted(slots), size, steps[0]["step"], suspect):
                 path = f"weights/step-{int(word)}"
                 sources = [

@@ -24,6 +24,7 @@ _FINDINGS = (
     "batch_size",
     "made_by",
     "traced",
+    "dataset",
     "evidence",
 )
 
@@ -34,6 +35,20 @@ def rank_variables(recording: Json, started_with: Mapping[str, str]) -> dict[str
         return {}
     known = {"RANK": str(recording["rank"]), "WORLD_SIZE": str(recording["world_size"])}
     return {**known, "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
+
+
+def why_not(result: Json, launcher: Launcher, time_limit: float, goal: str) -> str:
+    """Why a process ended before `goal`."""
+    if "problem" in result:
+        return result["problem"]
+    if result["ended_by"] != "exit":
+        limit = f"the time limit of {time_limit:.0f} s was reached"
+        return {"time": limit, "memory": "the memory limit was reached"}.get(result["ended_by"], "it was cancelled")
+    if error := result.get("error"):
+        return f"the script raised {error['type']} before {goal}: {error['message'][:200]}"
+    output = launcher.output().decode(errors="replace").strip() if result["exit_code"] else ""
+    last_line = output.rpartition("\n")[2][:200]
+    return f"the script ended before {goal}" + (f": {last_line}" if last_line else "")
 
 
 class Driver:
@@ -164,15 +179,7 @@ class Driver:
         return self._launcher.output()[-4000:].decode(errors="replace")
 
     def _why_not(self, result: Json) -> str:
-        if "problem" in result:
-            return result["problem"]
-        if result["ended_by"] != "exit":
-            limit = f"the time limit of {self.time_limit:.0f} s was reached"
-            return {"time": limit, "memory": "the memory limit was reached"}.get(result["ended_by"], "it was cancelled")
-        if error := result.get("error"):
-            return f"the script raised {error['type']} before the recorded step: {error['message'][:200]}"
-        last_line = self._output().strip().rpartition("\n")[2][:200] if result["exit_code"] else ""
-        return "the script ended before the recorded step" + (f": {last_line}" if last_line else "")
+        return why_not(result, self._launcher, self.time_limit, "the recorded step")
 
     def diagnose(self) -> Json:
         """After a `confirm` that found a failure. What cannot be finished is listed under "unknown"."""

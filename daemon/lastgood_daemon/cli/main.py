@@ -41,7 +41,11 @@ def main(arguments: list[str] | None = None) -> int:
             module.add_arguments(command)
             if reports:
                 command.add_argument("--json", action="store_true", help="print JSON")
-    options = parser.parse_args(arguments)
+    if arguments[:1] == ["scan"]:  # it takes an id or a command, which argparse cannot tell apart
+        split = arguments.index("--") if "--" in arguments else len(arguments)
+        options = parser.parse_args(arguments[:split], argparse.Namespace(command=arguments[split + 1 :]))
+    else:
+        options = parser.parse_args(arguments)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

@@ -21,7 +21,14 @@ _EXIT_CODES = {
     verdict.DIFFERENT_FAILURE: 1,
     verdict.NOT_REPLAYED: 125,
 }
-_FINDINGS = {"failure": None, "first_non_finite": None, "samples": [], "made_by": None, "traced": False, "unknown": []}
+_FINDINGS: Json = {
+    "failure": None,
+    "first_non_finite": None,
+    "samples": [],
+    "made_by": None,
+    "traced": False,
+    "unknown": [],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

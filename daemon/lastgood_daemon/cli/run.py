@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from lastgood import environment, processes, state
+from lastgood import environment, processes, quarantine_file, state
 from lastgood.errors import LastgoodError
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli.job import Job, exit_like
@@ -56,6 +56,8 @@ def main(options: argparse.Namespace) -> int:
         settings = flags.load_settings(options)
         if not settings.disable:
             state.prepare(settings.state_dir)
+            if settings.quarantine:
+                quarantine_file.read(settings.quarantine)
     except LastgoodError as error:
         if options.on_fault or options.quarantine:
             raise  # running without the policy that was asked for would change the job

@@ -46,7 +46,8 @@ def next_steps(incident: Json, where: str, name: str | None = None) -> list[text
 
 
 def main(options: argparse.Namespace) -> int:
-    where, nodes = "", []
+    where = ""
+    nodes: list[Json] = []
     if bundle := bundle_at(options.incident):
         incident = bundle.verify().incident
     else:
@@ -65,7 +66,9 @@ def main(options: argparse.Namespace) -> int:
             *([("nodes", others)] if others else []),
         ]
         print(
-            text.render(incident, about + next_steps(incident, where, bundle and options.incident), screen_size(1)[0])
+            text.render(
+                incident, about + next_steps(incident, where, options.incident if bundle else None), screen_size(1)[0]
+            )
         )
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise LastgoodError(f"incident {incident['id']} is malformed: {error!r}") from None

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lastgood import documents, locks, state
+from lastgood import documents, locks, quarantine_file, state
 from lastgood.asserts.logs import LogScanner
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
@@ -135,7 +135,16 @@ class Watcher:
             self._stop_relays()
             source, ids = LocalSource(self._settings), self._own_orphans(end)
         incidents = [source.manifest(incident_id)["incident"] for incident_id in ids]
+        self._quarantine(incidents)
         self._print(incidents, job, isinstance(source, RemoteSource) and bool(self._settings.daemon))
+
+    @_fail_open
+    def _quarantine(self, incidents: list[Json]) -> None:
+        from lastgood_daemon.store.assembly import blamed
+
+        for incident in filter(blamed, incidents):
+            path = self._settings.quarantine or state.quarantine(self._settings.state_dir, incident["job"])
+            quarantine_file.add(path, tuple(incident["dataset"]), blamed(incident))
 
     def _has_stored_something(self) -> bool:
         """Since the job began: a rank that went non-finite, and whose relay has already left."""

@@ -70,6 +70,7 @@ def with_replay(incident: Json, result: Json, rank: int | None) -> Json:
         "batch_size",
         "made_by",
         "traced",
+        "dataset",
         "evidence",
         "unknown",
     )

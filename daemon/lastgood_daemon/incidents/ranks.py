@@ -46,7 +46,7 @@ def check_report(report: Any) -> Json:
     ):
         raise LastgoodError("a fault's report has no valid kind or id")
     for key, kind in {**_EVERY_REPORT, **_BY_KIND[report["kind"]]}.items():
-        if key not in report or not isinstance(report[key], kind):  # type: ignore[arg-type]
+        if key not in report or not isinstance(report[key], kind):
             raise LastgoodError(f"a fault's report has no valid {key}")
     if report["kind"] == "ending":
         ending = report["ending"]

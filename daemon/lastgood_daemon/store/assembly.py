@@ -5,6 +5,7 @@ import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lastgood import quarantine_file
 from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.documents import Json
@@ -60,6 +61,17 @@ def _add_capture(writer: BundleWriter, capture: Bundle, failing_step: int | None
     return recording
 
 
+def blamed(incident: Json) -> dict[int, str]:
+    """The samples for a quarantine file, each with its note."""
+    samples = (
+        [sample for sample in incident["samples"] if sample["index"] is not None] if incident.get("dataset") else []
+    )
+    return {
+        sample["index"]: ": ".join(filter(None, (sample.get("name"), f"incident {incident['id']}")))
+        for sample in samples
+    }
+
+
 def _steps(serialised: list[bytes]) -> list[Json]:
     from lastgood.relay.messages import step_json
     from lastgood_protos import v1
@@ -81,6 +93,8 @@ def assemble(target: Path, incident: Json, parts: Parts) -> Bundle:
             writer.add("output.log", [parts.output.encode(errors="replace")])
         if incident["origin"] == "model" and incident["rank"] in parts.statistics:
             incident = {**incident, "trend": trend(_steps(parts.statistics[incident["rank"]]), incident["step"])}
+        if notes := blamed(incident):
+            writer.add("quarantine.txt", [quarantine_file.entry(tuple(incident["dataset"]), notes).encode()])
         if incident["final"]:
             _add_page(writer, incident, recording)
         return writer.commit(target, incident, recording)

@@ -30,11 +30,11 @@ def _tap_passes() -> None:
         plain_loop = torch_private.worker_module._worker_loop
         if plain_loop is workers.ORIGINAL_LOOP:
             torch_private.worker_module._worker_loop = functools.partial(workers.worker_loop, destination)
-        this_thread.opening = pass_  # type: ignore[attr-defined]  # workers get their first indices right away
+        this_thread.opening = pass_  # workers get their first indices right away
         try:
             iterator = original(loader)
         finally:
-            this_thread.opening = None  # type: ignore[attr-defined]
+            this_thread.opening = None
             if plain_loop is workers.ORIGINAL_LOOP:
                 torch_private.worker_module._worker_loop = plain_loop
         if isinstance(iterator, torch_private.LoaderIterator):
@@ -42,7 +42,7 @@ def _tap_passes() -> None:
             boundary("pass_started", pass_, iterator)
         return iterator
 
-    DataLoader.__iter__ = iterate  # type: ignore[method-assign,assignment]
+    DataLoader.__iter__ = iterate  # type: ignore[method-assign]
 
 
 def _fetch(pass_: Any, iterator: Any, advance: Any, caller: Any) -> Any:
@@ -63,6 +63,10 @@ def _fetch(pass_: Any, iterator: Any, advance: Any, caller: Any) -> Any:
     return batch if replaced is None else replaced[0]
 
 
+def _or_else(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
 def _tap_fetches() -> None:
     kind = torch_private.LoaderIterator
     original_next, original_index = kind.__next__, kind._next_index
@@ -79,10 +83,10 @@ def _tap_fetches() -> None:
     @functools.wraps(original_index)
     def next_index(iterator: Any) -> Any:
         indices = original_index(iterator)
-        pass_ = getattr(this_thread, "opening", None) or getattr(iterator, _PASS, None)
+        pass_ = this_thread.opening or getattr(iterator, _PASS, None)
         if pass_ is not None:
             if pass_.extra.quarantined:
-                indices = boundary("without_quarantined", pass_, indices) or indices
+                indices = _or_else(boundary("call", pass_.extra.without_quarantined, indices, pass_.number), indices)
             if not isinstance(iterator, torch_private.WorkerIterator):
                 setattr(iterator, _INDICES, indices)
         return indices

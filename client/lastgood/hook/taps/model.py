@@ -12,7 +12,9 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lastgood.hook.boundary import boundary
+from lastgood.hook.taps import suspension
 from lastgood.hook.torch_private import is_symbolic, never_compile
+from lastgood.imports import when_imported
 
 
 class _Gate:
@@ -25,6 +27,7 @@ class _Gate:
 
 class _ThisThread(threading.local):
     fetching = False  # transforms can be modules, and datasets can hold loaders
+    opening: Any = None  # the pass whose iterator is being made
 
 
 gate = _Gate()
@@ -63,6 +66,17 @@ def _tap_forward() -> None:
     original = torch.nn.Module.__call__
 
     @never_compile
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        learner = suspension.state.learner
+        if learner is None or not learner.is_on or not suspension.needs_no_mode(module):
+            return original(module, *args, **kwargs)
+        boundary("call", learner.turn, False)
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            boundary("call", learner.turn, True)
+
+    @never_compile
     def call_root(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (is_observable() and _is_training_thread()):
             return original(module, *args, **kwargs)
@@ -70,7 +84,7 @@ def _tap_forward() -> None:
             args, kwargs = replaced["args"], replaced["kwargs"]
         gate.busy = True
         try:
-            output = original(module, *args, **kwargs)
+            output = call(module, *args, **kwargs)
         finally:
             gate.busy = False
         if not isinstance(output, torch.Tensor) or isinstance(module, torch.nn.modules.loss._Loss):
@@ -79,11 +93,11 @@ def _tap_forward() -> None:
 
     @never_compile
     def _wrapped_call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or gate.busy:
+        if is_compiling() or (gate.busy and suspension.state.learner is None):
             return original(self, *args, **kwargs)
-        return call_root(self, args, kwargs)
+        return call(self, *args, **kwargs) if gate.busy else call_root(self, args, kwargs)
 
-    torch.nn.Module.__call__ = _wrapped_call_impl
+    torch.nn.Module.__call__ = _wrapped_call_impl  # type: ignore[method-assign]
 
 
 def _tap_backward() -> None:
@@ -137,8 +151,7 @@ def _tap_scaler(kind: Any) -> None:
 
 
 def install() -> None:
-    from lastgood.imports import when_imported
-
+    suspension.install()
     _tap_forward()
     _tap_backward()
     _tap_optimizers()

@@ -4,16 +4,21 @@ Writing there keeps a large copy off the training thread, and still puts the bat
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from lastgood import documents
 from lastgood.hook import torch_private
-from lastgood.hook.batch_writer import Destination, Written, write_batch
+from lastgood.hook.batch_writer import Destination, Written, plain_indices, write_batch
 from lastgood.hook.boundary import boundary
 from lastgood.hook.rng import RngReader
+from lastgood.hook.screening import limits
 from lastgood.hook.structure import take_apart
+from lastgood.hook.taps.model import this_thread
 from lastgood.spool.batch_files import LARGE
+from lastgood.spool.layout import LIMITS
 
 ORIGINAL_LOOP = torch_private.worker_module._worker_loop
 
@@ -46,6 +51,19 @@ class _Worker:
         dense = [leaf for leaf in host if getattr(leaf, "layout", torch.strided) is torch.strided]
         if len(host) == len(parts.leaves) and sum(leaf.nbytes for leaf in dense) >= LARGE:
             envelope.written = write_batch(envelope.batch, parts, self._destination, envelope.indices, envelope.rng)
+            self._screen(envelope.written, parts.leaves, plain_indices(envelope.indices))
+
+    def _screen(self, written: Written, leaves: dict[str, Any], indices: Any) -> None:
+        source = self._destination.source
+        if published := documents.read_if_there(Path(self._destination.spool) / LIMITS):
+            ours = [
+                limits.Limit.from_json(entry) for entry in published["limits"] if entry["source"] in ("any", source)
+            ]
+            tolerated = published["tolerated"].get(source, ())
+            written.screened = (
+                published["revision"],
+                limits.screen(leaves, ours, tolerated, limits.size_of(indices), written.fields),
+            )
 
     def broke(self, error: Exception) -> None:
         """The rank records the batches instead, and warns if that fails too."""
@@ -72,8 +90,6 @@ def _tap_fetcher(kind: Any, has_indices: bool) -> None:
 
 
 def worker_loop(destination: Destination, *args: Any, **kwargs: Any) -> None:
-    from lastgood.hook.taps.model import this_thread
-
     this_thread.fetching = True
     boundary.listener = _Worker(destination)
     for kind, has_indices in zip(torch_private.FETCHERS, (True, False), strict=True):

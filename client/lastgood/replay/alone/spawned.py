@@ -23,7 +23,7 @@ def identify(process: Any = None) -> Identity:
     return Identity(process.name, name, process._args[1] if _is_from_torch(process) else None)
 
 
-def run_inline(process_name: str, target_name: str, position: int | None = None) -> None:
+def run_inline(process_name: str, target_name: str, position: int | None = None, required: bool = True) -> None:
     """Make `start()` of the recorded process run it here and then exit. Its siblings never run.
 
     The number in a name counts every process that the parent made, loader workers included, so it can
@@ -54,7 +54,8 @@ def run_inline(process_name: str, target_name: str, position: int | None = None)
         print(f"lastgood: the script did not start {process_name} ({target_name}){others}", file=sys.stderr)
 
     BaseProcess.start = start  # type: ignore[method-assign,assignment]
-    atexit.register(complain)
+    if required:
+        atexit.register(complain)
 
 
 def _is_from_torch(process: Any) -> bool:

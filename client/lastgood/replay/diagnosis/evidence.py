@@ -7,11 +7,10 @@ from typing import Any
 import torch
 
 from lastgood.documents import Json
-from lastgood.hook import datasets, rows
+from lastgood.hook import datasets, refetch, rows
 from lastgood.hook.batch_writer import as_tensor
 from lastgood.hook.sources import length_of
 from lastgood.hook.structure import take_apart
-from lastgood.replay.inside import refetch
 
 _SURVEY_SECONDS = 3.0
 _SURVEY_SAMPLES = 512
@@ -46,6 +45,16 @@ def offending_field(batch: Any, violation: Json | None) -> str | None:
 
     best = max(holders, key=likeness, default=None)
     return best if best and any(likeness(best)) else None
+
+
+def counts_up(operand: torch.Tensor) -> bool:
+    """Like positions in a sequence, and unlike token ids."""
+    return (
+        operand.dim() > 0
+        and operand.shape[-1] > 2
+        and not operand.is_floating_point()
+        and bool((operand.long().diff() == 1).all())
+    )
 
 
 def identifying_fields(batch: Any, row: int, size: int) -> Json:

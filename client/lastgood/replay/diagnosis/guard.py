@@ -54,6 +54,7 @@ class Guard(torch_private.TorchDispatchMode):
         super().__init__()
         self.trails = Trails()
         self.follows_non_finite = True
+        self.on_checked: Callable[[Json, torch.Tensor], None] | None = None
         self._witness = witness
         self._name_of = name_of
         self._forward_places: dict[int, tuple[places.Place | None, torch.nn.Module | None, str]] = {}
@@ -71,12 +72,12 @@ class Guard(torch_private.TorchDispatchMode):
             if self._is_on():
                 with DisableTorchDispatch():
                     violation = preconditions.check_one_hot(tensor, num_classes)
-                    call = ("one_hot", (tensor, num_classes), {})
+                    call: tuple[Any, Any, Any] = ("one_hot", (tensor, num_classes), {})
                     if violation and self._witness.violated(violation, self._where("one_hot"), call):
                         tensor, num_classes = violation.safe_args
             return original(tensor, num_classes)
 
-        torch.nn.functional.one_hot = one_hot  # type: ignore[assignment]
+        torch.nn.functional.one_hot = one_hot
 
     def _is_on(self) -> bool:
         return not this_thread.fetching and self._witness.is_watching()
@@ -98,6 +99,8 @@ class Guard(torch_private.TorchDispatchMode):
         if any(hasattr(kind, "_local_tensor") or kind.__name__ == "DTensor" for kind in types):
             return NotImplemented  # it comes back as ops on plain tensors
         name = op.overloadpacket.__name__
+        for operand in preconditions.operands(op, args, kwargs) if self.on_checked else ():
+            self.on_checked(self._where(name), operand)  # type: ignore[misc]
         if violation := preconditions.check(op, args, kwargs):
             if self._witness.violated(violation, self._where(violation.op), (op, args, kwargs)):
                 args, kwargs = violation.safe_args, violation.safe_kwargs

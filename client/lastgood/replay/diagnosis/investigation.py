@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lastgood.documents import Json
-from lastgood.hook import datasets, rows
+from lastgood.hook import datasets, refetch, rows
+from lastgood.hook.screening import quarantine
 from lastgood.replay.diagnosis import evidence, search
 from lastgood.replay.diagnosis.mixes import Mix, Mixes
 from lastgood.replay.diagnosis.transforms import Tracer
 from lastgood.replay.diagnosis.validity import Validity
-from lastgood.replay.inside import refetch
 
 if TYPE_CHECKING:
     from lastgood.replay.diagnosis.trials import Trials
@@ -82,7 +82,12 @@ class Investigation:
             self._trials.recorded.note(f"collating a mix of samples raised {type(error).__name__}: {error}"[:300])
             return None
         del batch
-        return (yield Trial(f"trying {len(kept)} of the batch's samples", {key: lambda: mix(kept)}))
+        return (
+            yield Trial(
+                f"trying {len(kept)} of the batch's samples" if kept else "trying good samples only",
+                {key: lambda: mix(kept)},
+            )
+        )
 
     def _search(self, key: str, mixes: Mixes, found: search.Found) -> Steps:
         failing_alone = []
@@ -123,6 +128,7 @@ class Investigation:
         self._trials.save(samples=samples, batch_size=mixes.size)
         if loader is None or mixes.indices is None:
             return
+        self._result["dataset"] = quarantine.identify(loader.dataset)
         self._trials.progress("tracing the samples through the dataset")
         try:
             if mixes.samples:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from lastgood.documents import Json
-from lastgood.hook import rows
+from lastgood.hook import refetch, rows
 from lastgood.hook.rng import RngReader
-from lastgood.replay.inside import refetch
 from lastgood.replay.inside.recorded import Recorded
 from lastgood.spool.sections import unpack
 

@@ -14,7 +14,7 @@ from lastgood.hook.structure import take_apart
 from lastgood.hook.torch_private import DisableTorchDispatch
 from lastgood.hook.tracker import Step
 from lastgood.replay import exchange
-from lastgood.replay.diagnosis import non_finite
+from lastgood.replay.diagnosis import evidence, non_finite
 from lastgood.replay.diagnosis.guard import Guard
 from lastgood.replay.diagnosis.investigation import Investigation, Steps, Trial
 from lastgood.replay.diagnosis.non_finite import Trail
@@ -182,9 +182,7 @@ class Trials(Player):
         source = places.source_around(where["file"], where["line"]) if where["file"] else None
         self.result["failure"] = {**where, **violation.to_json(), "source": source}
         operand = violation.tensor
-        if operand.dim() and operand.shape[-1] > 1 and not operand.is_floating_point():
-            steps = operand[..., 1:] - operand[..., :-1]
-            self.result["failure"]["counts_up"] = bool((steps == 1).all())
+        self.result["failure"]["counts_up"] = evidence.counts_up(operand)
         if operand.is_floating_point() and not non_finite.is_finite(operand):
             self._note_trail(operand)
         if self.plan["contents"]:

@@ -6,6 +6,7 @@ from lastgood import documents
 from lastgood.asserts import families
 from lastgood.documents import Json
 from lastgood.hook.tracker import Step
+from lastgood.replay import verdict
 from lastgood.replay.inside.player import Cue, Player
 
 _LOSS_TOLERANCE = 1e-3
@@ -39,7 +40,8 @@ class Confirm(Player):
 
     def _compare(self, cue: Cue) -> None:
         assert cue.step
-        if not cue.step["good"] or cue.step["loss"] is None or cue.loss is None:
+        has_weights = verdict.weights_at(self.recording, cue.step["step"])["state"] != "absent"
+        if not (cue.step["good"] and has_weights) or cue.step["loss"] is None or cue.loss is None:
             return
         recorded = float(cue.step["loss"])
         same = abs(cue.loss - recorded) <= _LOSS_TOLERANCE * max(abs(recorded), 1e-6)

@@ -12,17 +12,18 @@ import torch
 from lastgood import documents
 from lastgood.bundle.manifest import Bundle
 from lastgood.documents import Json
-from lastgood.hook import rng, statistics, torch_private
+from lastgood.hook import refetch, rng, statistics, torch_private
 from lastgood.hook.ending import describe_error
 from lastgood.hook.sources import MARKED, Fetch, Pass, length_of
 from lastgood.hook.taps.model import gate
 from lastgood.hook.tracker import Step, StepTracker
 from lastgood.replay import exchange
-from lastgood.replay.inside import refetch, state
+from lastgood.replay.inside import state
 from lastgood.replay.inside.recorded import Recorded, UnusableBatchError
 from lastgood.replay.inside.schedule import Schedule, Turn
 
 _exit = os._exit
+_NO_BUNDLE = Bundle(Path(), {"recording": {"steps": [], "sources": {}}, "files": {}})  # for a scan before training
 _RERUN_MARGIN = 8  # steps beyond the recorded ones
 
 
@@ -42,14 +43,13 @@ class Player(StepTracker):
     def __init__(self, plan: Json, folder: Path) -> None:
         super().__init__()
         self.plan, self.folder = plan, folder
-        self.recorded = Recorded(Bundle.open(Path(plan["bundle"])), plan["device"])
+        self.recorded = Recorded(Bundle.open(Path(plan["bundle"])) if plan["bundle"] else _NO_BUNDLE, plan["device"])
         self.recording = self.recorded.bundle.recording
         self.wanted = [step for step in self.recording["steps"] if step["step"] in plan["steps"]]
         self.reruns = plan["strategy"] == exchange.RERUN
         self.schedule = Schedule(self.wanted, self.recording["sources"], plan["strategy"])
         self.result: Json = {"ran": [], "notes": self.recorded.notes}
         self.loaders: dict[str, Any] = {}
-        self.namers: dict[int, tuple[Any, Callable[[int], str]]] = {}
         self._weights = state.WeightLoader(self.models, self.recorded.note)
         self._loaded_snapshot: Json | None = None
         self._last_cue = Cue()
@@ -139,12 +139,9 @@ class Player(StepTracker):
 
     # What the taps report
 
-    def name_samples(self, dataset: Any, namer: Callable[[int], str]) -> None:
-        self.namers[id(dataset)] = dataset, namer
-
     def delivered(self, fetch: Fetch) -> None:
         self.binder.dropped.clear()
-        if (cue := fetch.payload).batch:
+        if (cue := fetch.payload).batch and cue.step:
             fetch.pass_.at_fetch |= cue.step["at_fetch"] and not cue.batch["in_order"]
             rng.restore(self.recorded.rng(cue.batch.get("rng")))
 

@@ -44,7 +44,9 @@ def _from_tree(tree: Any, leaves: dict[str, Any]) -> Any:
         return float(tree["float"])
     if "dict" in tree:
         return {key: _from_tree(item, leaves) for key, item in tree["dict"]}
-    return (list if "list" in tree else tuple)(_from_tree(item, leaves) for item in tree.get("list", tree.get("tuple")))
+    return (list if "list" in tree else tuple)(
+        _from_tree(item, leaves) for item in tree["list" if "list" in tree else "tuple"]
+    )
 
 
 class _Unpickler(pickle.Unpickler):

@@ -1,6 +1,5 @@
 """Sets up the replayed process, right after it has imported torch."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from lastgood.hook.taps import exits, model
 from lastgood.replay import exchange
 from lastgood.replay.alone import one_device, peers, spawned
 from lastgood.replay.inside import feed
+from lastgood.replay.scan.launchers import start_first_rank_only
 
 _STARTED = "_LASTGOOD_REPLAY_STARTED"
 
@@ -42,9 +42,12 @@ def _leave_child_alone() -> None:
 def start() -> None:
     if _STARTED in os.environ:
         return  # a process that the script started
-    os.environ[_STARTED] = "1"
     folder = Path(os.environ[environment.REPLAY])
     plan = documents.read(folder / exchange.PLAN)
+    if plan["bundle"]:
+        os.environ[_STARTED] = "1"
+    else:
+        start_first_rank_only()  # the user's command may be a launcher, which this process then is
     recorded_device = plan["recorded_device"]
     one_device.use_one_device(recorded_device.get("index"), recorded_device.get("count", 0), plan["device"])
     peers.answer_collectives(as_rank_zero=plan.get("as_rank_zero", False))
@@ -53,7 +56,7 @@ def start() -> None:
     player = _player(plan, folder)
     model.install()
     feed.install(player.supply, eager=plan["strategy"] == exchange.RERUN)
-    exits.install(functools.partial(boundary, "failed"), functools.partial(boundary, "exiting"))
+    exits.install(lambda error: boundary("failed", error), lambda: boundary("exiting"))
     os.register_at_fork(after_in_child=_leave_child_alone)
     api.dispatch = dispatch
     boundary.listener = player

@@ -5,7 +5,7 @@ finds the offending elements and a safe operand to use instead. Checking waits f
 is for replays only.
 """
 
-from lastgood.replay.preconditions.checker import check, check_one_hot
+from lastgood.replay.preconditions.checker import check, check_one_hot, operands
 from lastgood.replay.preconditions.violation import Violation
 
-__all__ = ["Violation", "check", "check_one_hot"]
+__all__ = ["Violation", "check", "check_one_hot", "operands"]

@@ -33,6 +33,16 @@ def _checks_by_overload() -> dict[OpOverload, list[_Check]]:
 _CHECKS = _checks_by_overload()
 
 
+def operands(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The call's tensors that have a precondition."""
+    if op not in _CHECKS:
+        return []
+    bound = schemas.bind(op, args, kwargs)
+    given = [bound[candidate.precondition.arguments[0]] for candidate in _CHECKS[op]]
+    flat = (item for value in given for item in (value if isinstance(value, list | tuple) else [value]))
+    return [item for item in flat if isinstance(item, torch.Tensor)]
+
+
 def check(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Violation | None:
     """Returns the call's first violation, if any. Changes no argument and draws no random numbers."""
     checks = _CHECKS.get(op)

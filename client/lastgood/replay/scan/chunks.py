@@ -1,0 +1,139 @@
+"""Reads a whole dataset in order, in batches, with the script's own collate function and number of workers."""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lastgood.hook import refetch, rows
+from lastgood.replay.inside.feed import real_iterator
+
+_USUAL_SIZE = 16
+
+
+@dataclass
+class Chunk:
+    positions: list[int]
+    batch: Any = None
+    samples: list[Any] | None = None
+    unloadable: dict[int, str] = field(default_factory=dict)
+    found: Any = None  # what `inspect` made of it
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, IterableDataset)
+
+
+def collate(loader: Any, samples: list[Any]) -> Any:
+    return loader.collate_fn(samples if loader.batch_sampler is not None else samples[0])
+
+
+def batch_size(loader: Any) -> int:
+    if loader.batch_sampler is None:
+        return 1
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or _USUAL_SIZE
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:300]
+
+
+class Chunks(Dataset[Chunk]):
+    def __init__(self, loader: Any, inspect: Callable[[Chunk], Any] | None) -> None:
+        self._loader, self._inspect, self._size = loader, inspect, batch_size(loader)
+
+    def __len__(self) -> int:
+        return -(-len(self._loader.dataset) // self._size)
+
+    def _load(self, chunk: Chunk) -> list[Any]:
+        dataset = self._loader.dataset
+        try:
+            return refetch.samples_here(dataset, chunk.positions)
+        except Exception:  # one of them; a sample that cannot be loaded is a finding
+            samples = []
+        for index in chunk.positions:
+            try:
+                samples.append(dataset[index])
+            except Exception as error:
+                chunk.unloadable[index] = _describe(error)
+        chunk.positions = [index for index in chunk.positions if index not in chunk.unloadable]
+        return samples
+
+    def _drop_odd_ones(self, chunk: Chunk, samples: list[Any], error: Exception) -> list[Any]:
+        """Keep the largest set of samples that collate with one another."""
+
+        def fits(pair: list[Any]) -> bool:
+            try:
+                collate(self._loader, pair)
+            except Exception:
+                return False
+            return True
+
+        kept = max(
+            ([row for row, other in enumerate(samples) if fits([first, other])] for first in samples[:4]), key=len
+        )
+        kept = kept if fits([samples[row] for row in kept]) else []
+        chunk.unloadable |= {index: _describe(error) for row, index in enumerate(chunk.positions) if row not in kept}
+        chunk.positions = [chunk.positions[row] for row in kept]
+        return [samples[row] for row in kept]
+
+    def __getitem__(self, number: int) -> Chunk:
+        start = number * self._size
+        chunk = Chunk(list(range(start, min(start + self._size, len(self._loader.dataset)))))
+        samples = self._load(chunk)
+        try:
+            chunk.batch = collate(self._loader, samples) if samples else None
+        except Exception as error:
+            samples = self._drop_odd_ones(chunk, samples, error)
+            chunk.batch = collate(self._loader, samples) if samples else None
+        chunk.samples = samples
+        if self._inspect:  # in the worker, so that no tensor has to travel
+            chunk.found = self._inspect(chunk) if samples else None
+            chunk.batch = chunk.samples = None
+        return chunk
+
+
+def _same(chunk: Any) -> Any:
+    return chunk
+
+
+def read(loader: Any, draw: int, first: int = 0, inspect: Callable[[Chunk], Any] | None = None) -> Iterator[Chunk]:
+    """Each draw has its own random numbers. With `inspect`, its answer comes in place of the batch."""
+    for seed in (torch.manual_seed, random.seed, numpy.random.seed):
+        seed(draw)
+    if is_stream(loader):
+        yield from _read_stream(loader, first, inspect)
+        return
+    chunks = Chunks(loader, inspect)
+    workers = loader.num_workers if inspect and len(chunks) > 4 * loader.num_workers else 0
+    options: dict[str, Any] = (
+        {"multiprocessing_context": "fork", "worker_init_fn": loader.worker_init_fn} if workers else {}
+    )
+    numbers = range(first, len(chunks))
+    if workers:
+        yield from real_iterator(
+            DataLoader(chunks, None, sampler=numbers, collate_fn=_same, num_workers=workers, **options)
+        )
+    else:
+        yield from (chunks[number] for number in numbers)
+
+
+def _read_stream(loader: Any, first: int, inspect: Callable[[Chunk], Any] | None) -> Iterator[Chunk]:
+    batches, position, number = real_iterator(loader), 0, 0
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            return
+        except Exception as error:
+            yield Chunk([], unloadable={position: _describe(error)}, found="ended")
+            return
+        chunk = Chunk(list(range(position, position + (rows.row_count(batch) or 1))), batch)
+        position, number = position + len(chunk.positions), number + 1
+        if number > first:
+            chunk.found = inspect(chunk) if inspect else None
+            yield chunk

@@ -1,0 +1,94 @@
+"""`lastgood scan ID` and `lastgood scan -- COMMAND`: exit 0 if nothing is found, 1 on findings, 125 if it could not run."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from lastgood import documents, quarantine_file
+from lastgood.documents import Json
+from lastgood.errors import LastgoodError
+from lastgood.replay.launch import Launcher
+from lastgood.replay.scan import driver
+from lastgood.text import printable
+from lastgood_daemon.cli import options as flags
+from lastgood_daemon.cli import rerun
+from lastgood_daemon.cli.progress import Progress
+from lastgood_daemon.report import words
+
+_LISTED_PER_CAUSE = 20
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("expected a whole number, 1 or more")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "lastgood scan [options] ID|PATH\n       lastgood scan [options] -- COMMAND"
+    parser.add_argument(
+        "incident", nargs="?", metavar="ID|PATH", help="find the samples that fail as this incident's did"
+    )
+    parser.add_argument(
+        "--draws", type=_positive, default=1, metavar="N", help="fetch each sample N times, for random augmentations"
+    )
+    parser.add_argument("--forward", action="store_true", help="step on every batch, even where limits are known")
+    parser.add_argument("--quarantine", type=Path, metavar="FILE", help="add the findings to this quarantine file")
+    rerun.add_arguments(parser)
+
+
+def _scan(options: argparse.Namespace) -> Json:
+    how = {"draws": options.draws, "forward": options.forward}
+    if bool(options.command) == bool(options.incident):
+        raise LastgoodError("give an incident's id, or a command after --")
+    if options.incident:
+        with rerun.prepared(options.incident, options) as (bundle, launcher):
+            if (bundle.incident.get("batch") or {}).get("kind") != "loader":
+                raise LastgoodError("the incident's batch came from no DataLoader, so there is no dataset to scan")
+            return driver.scan(launcher, {**driver.plan_for_incident(bundle), **how})
+    settings, (device, gpu) = flags.load_settings(options), rerun.choose_device(options.device, None)
+    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, Progress() as progress:
+        cwd = (options.cwd or Path()).absolute()
+        launcher = Launcher(options.command, cwd, os.environ, settings, Path(folder).resolve(), device, gpu, progress)
+        return driver.scan(launcher, {**driver.plan_for_command(), **how})
+
+
+def _lines(report: Json) -> list[str]:
+    lines = []
+    for cause, count in sorted(report["counts"].items(), key=lambda item: -item[1]):
+        lines.append(f"{words.plural(count, 'sample')}: {cause}")
+        for sample in [sample for sample in report["samples"] if sample["cause"] == cause][:_LISTED_PER_CAUSE]:
+            label = (
+                f"{sample['dataset']}[{sample['index']}]"
+                if sample["index"] is not None
+                else f"number {sample['position']}"
+            )
+            texts = [value for value in sample.get("fields", {}).values() if isinstance(value, str)]
+            details = (sample.get("name") or ", ".join(texts), sample.get("error") or words.numbers(sample["values"]))
+            lines.append(
+                "  " + "  ".join(filter(None, (label, *details, f"(draw {sample['draw'] + 1})" * bool(sample["draw"]))))
+            )
+        if count > _LISTED_PER_CAUSE:
+            lines.append(f"  and {count - _LISTED_PER_CAUSE} more; --json lists them")
+    for loader in report["loaders"]:
+        method = {"limits": "by limits", "steps": "by guarded steps"}.get(loader["method"], "not at all")
+        lines.append(f"Scanned {loader['loader'].partition('/')[0]} {method}.")
+    lines += [f"Not covered: {gap}" for gap in report["unknown"]]
+    return [*lines, "No sample fails."] if report["complete"] and not report["samples"] else lines
+
+
+def main(options: argparse.Namespace) -> int:
+    report = _scan(options)
+    for loader in report["loaders"] if options.quarantine else ():
+        found = [sample for sample in report["samples"] if sample["loader"] == loader["loader"]]
+        if loader["dataset"]:
+            notes = {s["index"]: ": ".join(filter(None, (s["name"], s["cause"]))) for s in found}
+            quarantine_file.add(options.quarantine, tuple(loader["dataset"]), notes)
+    failed_to_run = not report["complete"] and not report["samples"]
+    if options.json:
+        print(documents.encode(report))
+    else:
+        print(*map(printable, _lines(report)), sep="\n", file=sys.stderr if failed_to_run else sys.stdout)
+    return 125 if failed_to_run else int(bool(report["samples"]))
