@@ -31,8 +31,8 @@ def _verdict(bundle: Bundle) -> str:
 def _excerpt(title: str, place: Json) -> str:
     source = place.get("source") or {"first_line": place["line"], "lines": [place["code"]]}
     lines = (
-        f'<span class="{"hit" if number == place["line"] else "near"}"><i>{number}</i>{escape(line.expandtabs(4))}</span>'
-        for number, line in enumerate(source["lines"], source["first_line"])
+        f'<span class="{"hit" if at == place["line"] else "near"}"><i>{at}</i>{escape(line.expandtabs(4))}</span>'
+        for at, line in enumerate(source["lines"], source["first_line"])
     )
     function = f", in {place['function']}" if place.get("function") else ""
     return f'<h3>{escape(title + words.at(place) + function)}</h3><pre class="source">{"".join(lines)}</pre>'
@@ -77,7 +77,7 @@ def _commands(bundle: Bundle) -> Iterable[tuple[str, str]]:
     if incident.get("batch") and incident["origin"] != "hardware":
         if incident["verdict"] == "reproduced":
             yield "Stop in the debugger", f"lastgood replay {name} --pdb"
-            yield "Test a fix to the model", f"lastgood replay {name}"
+            yield "Test a fix to the code", f"lastgood replay {name}"
         else:
             yield "Replay and diagnose", f"lastgood replay {name} --diagnose"
         if any(sample["index"] is not None for sample in incident.get("samples") or []):

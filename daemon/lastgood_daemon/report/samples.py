@@ -42,7 +42,7 @@ def _figure(name: str, part: Tensor | str) -> str:
         if drawing.bad:
             what = "out of range" if part.bounds else "not finite"
             about += f"<br><strong>{f'{drawing.bad} of {part.size} ' if part.size > 1 else ''}{what}</strong>"
-    return f"<figure>{body}<figcaption><code>{escape(name)}</code> {about}</figcaption></figure>"
+    return f"<figure>{body}<figcaption><code>{escape(name)}</code><br>{about}</figcaption></figure>"
 
 
 def _parts(batch: Batch, row: int, size: int, field: str | None, bounds: Bounds | None) -> list[Part]:

@@ -14,6 +14,7 @@ h1 { margin: 4px 0 14px; font-size: 24px; line-height: 1.25; }
 h2 { margin: 26px 0 10px; font-size: 17px; }
 h3 { margin: 0; font-size: 14px; }
 code, pre, .tokens, .text { font: 13px/1.5 var(--mono); }
+figcaption code { font-size: 12px; }
 .note, figcaption, .keys { margin: 4px 0; color: var(--soft); font-size: 13px; }
 dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: 5px 18px; margin: 0; }
 dt { color: var(--soft); }
@@ -51,7 +52,7 @@ figcaption strong { color: var(--bad); }
 .chart { max-width: 460px; }
 .chart figcaption { color: var(--ink); font-weight: 600; }
 .chart svg { display: block; width: 100%; overflow: visible; }
-text { fill: var(--soft); font-size: 12px; }
+text { fill: var(--soft); font-size: 13px; }
 polyline { fill: none; stroke: currentColor; stroke-width: 1.3; stroke-linejoin: round;
   vector-effect: non-scaling-stroke; }
 polygon { fill: currentColor; opacity: .07; }

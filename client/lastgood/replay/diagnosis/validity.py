@@ -1,29 +1,109 @@
-"""Says whether an array holds the kind of value that made an op fail, and whether a step of a pipeline put it there."""
+"""Says whether an array holds the kind of value that made an op fail, and which step of a pipeline is to blame.
 
+Blame travels with the data: a step's result inherits it from an invalid operand, and only a step whose operands
+were valid takes it on. So an invalid value that never reaches the sample is never blamed.
+"""
+
+import dataclasses
+import math
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import torch
 
 from lastgood.documents import Json
+from lastgood.hook.torch_private import DisableTorchDispatch, DisableTorchFunction, local_part
 
 _MAX_LISTED = 8
+_MAX_KEPT = 4096
+_MAX_ITEMS = 64
+_MAX_ELEMENTS = 1 << 25  # anything larger is the whole dataset
+_NAN, _INFINITE = 0.0, 1.0
 
 
 @dataclass(frozen=True)
 class Reading:
+    key: object  # equal for equal values, whatever their type and shape
     summary: Json
-    invalid: frozenset[float]  # a few of the values, or a marker for each kind of non-finite one
-    is_scalar: bool
-    is_label_like: bool
+    invalid: frozenset[float]  # with bounds, some of the values; without, a marker for each kind
+    dimensions: int  # not counting those of size 1
+    is_whole: bool
+
+
+UNREAD = Reading("unread", {}, frozenset({_NAN}), 99, False)  # too large to read, so it may hold anything
+
+
+@dataclass(frozen=True)
+class Value:
+    reading: Reading
+    blame: Json | None = None
+    # Labels that were scaled to fractions, as by ToTensor, remember what they were and what has blended them since.
+    labels: "Value | None" = None
+    blended_by: Json | None = None
+
+
+def is_image(value: Any) -> bool:
+    return any(kind.__module__ == "PIL.Image" and kind.__name__ == "Image" for kind in type(value).__mro__)
+
+
+def is_unloaded(value: Any) -> bool:
+    """Reading such an image would load it, after which `draft` and `verify` behave differently."""
+    state = vars(value) if is_image(value) else None
+    return state is not None and (bool(state.get("tile")) or state.get("_im", state.get("im")) is None)
+
+
+def leaves(value: Any, depth: int = 3) -> list[Any]:
+    """The arrays, images and numbers in a value. None of the user's code runs for this."""
+    kind = type(value)
+    if kind in (int, float) or issubclass(kind, torch.Tensor | numpy.ndarray | numpy.number) or is_image(value):
+        return [value]
+    if kind is list and value and all(type(item) in (int, float) for item in value[:_MAX_ITEMS]):
+        return [value]  # tokens
+    if issubclass(kind, dict):
+        items: Any = dict.values(value)
+    elif issubclass(kind, list | tuple):
+        items = (list if issubclass(kind, list) else tuple).__iter__(value)
+    else:
+        items = getattr(value, "__dict__", {}).values() if dataclasses.is_dataclass(kind) else ()
+    first = zip(range(_MAX_ITEMS if depth else 0), items, strict=False)
+    return [leaf for _, item in first for leaf in leaves(item, depth - 1)]
+
+
+def as_array(leaf: Any) -> Any:
+    """None if it holds no real numbers, and UNREAD if it holds too many."""
+    array: Any
+    if isinstance(leaf, torch.Tensor):
+        with DisableTorchFunction(), DisableTorchDispatch():
+            local = local_part(leaf)
+            if local is None or local.is_meta or local.is_complex():
+                return None
+            if local.numel() > _MAX_ELEMENTS:
+                return UNREAD
+            dtype = torch.float32 if local.is_floating_point() and local.element_size() < 4 else local.dtype
+            # A copy, since `numpy()` forbids a tensor to be resized afterwards.
+            array = local.detach().to("cpu", dtype, copy=True).resolve_neg().numpy()
+    else:
+        try:
+            is_masked = isinstance(leaf, numpy.ma.MaskedArray)
+            array = leaf.filled(0) if is_masked else None if is_unloaded(leaf) else numpy.asarray(leaf)
+        except (ValueError, TypeError, OSError):  # a ragged list, a closed image
+            return None
+    if array is None or array.dtype.kind not in "biuf" or not array.size:
+        return None
+    return UNREAD if array.size > _MAX_ELEMENTS else array
 
 
 def summarise(array: Any) -> Json:
     finite = array[numpy.isfinite(array)]
+    finite = finite.astype(numpy.uint8) if finite.dtype.kind == "b" else finite
     summary: Json = {"shape": list(array.shape), "non_finite": int(array.size - finite.size)}
     if finite.size:
         summary |= {"min": finite.min().item(), "max": finite.max().item()}
-        if len(distinct := numpy.unique(finite[:1_000_000])) <= _MAX_LISTED:
+        seems_few = len(numpy.unique(finite[:: 1 + finite.size // 1000])) <= _MAX_LISTED
+        if seems_few and len(distinct := numpy.unique(finite)) <= _MAX_LISTED:
             summary["values"] = distinct.tolist()
     return summary
 
@@ -33,56 +113,111 @@ class Validity:
 
     def __init__(self, bounds: Json | None = None, offending: frozenset[float] = frozenset()) -> None:
         self._bounds = bounds
-        self._offending = offending
+        self._offending = frozenset(sorted(offending)[:_MAX_KEPT])
+        self._are_labels = all(float(value).is_integer() for value in offending)
+        self._readings: dict[object, Reading] = {}
 
     def mask(self, array: Any) -> Any:
         invalid = ~numpy.isfinite(array)
         if self._bounds is not None:
             low, high, ignore = (self._bounds.get(key) for key in ("low", "high", "ignore"))
-            values = array.astype(float)
-            invalid |= (values < (-numpy.inf if low is None else low)) | (
-                values > (numpy.inf if high is None else high)
-            )
+            values = numpy.asarray(array, dtype=float)
+            invalid |= (values < (-math.inf if low is None else low)) | (values > (math.inf if high is None else high))
             invalid &= values != ignore
         return invalid
 
     def read(self, array: Any) -> Reading:
-        with numpy.errstate(all="ignore"):
-            invalid = array[self.mask(array)]
-            found = frozenset(numpy.unique(invalid)[:4096].tolist() if self._bounds else [1.0] if invalid.size else [])
-            whole = bool((array == numpy.floor(array)).all())
-            return Reading(summarise(array), found, array.ndim == 0, whole)
+        """Most arrays are read again after each line, unchanged."""
+        key = array.dtype.str, array.shape, zlib.crc32(numpy.ascontiguousarray(array).data)
+        if key not in self._readings:
+            with numpy.errstate(all="ignore"):
+                self._readings[key] = self._read(array)
+        return self._readings[key]
 
-    def change(self, inputs: list[Reading], outputs: list[Reading]) -> tuple[float, Reading, Reading] | None:
-        """How well a step explains the fault, with what went in and came out; None if it does not."""
+    def _read(self, array: Any) -> Reading:
+        values = array.astype(float).ravel()
         if self._bounds is None:
-            made = [reading for reading in outputs if reading.invalid]
-            if not made or any(reading.invalid for reading in inputs):
-                return None
-            source = max(
-                inputs, key=lambda reading: not reading.is_scalar, default=Reading({}, frozenset(), True, False)
-            )
-            return 1.0, source, made[0]
-        best = None
-        for output in outputs:
-            score = self._likeness(output)
-            alike = [reading for reading in inputs if reading.is_scalar == output.is_scalar]
-            valid = [reading for reading in alike if not reading.invalid and reading.is_label_like]
-            if (
-                score
-                and valid
-                and all(self._likeness(reading) < score for reading in alike)
-                and score > (best or (0,))[0]
-            ):
-                best = score, valid[0], output
-        return best
+            invalid = [_NAN] * bool(numpy.isnan(values).any()) + [_INFINITE] * bool(numpy.isinf(values).any())
+        else:
+            labels = numpy.trunc(values) if self._are_labels else values  # as the cast to long will
+            invalid = numpy.unique(labels[self.mask(labels)])[:_MAX_KEPT].tolist()
+        key, dimensions = (values.size, zlib.crc32(values.data)), sum(size > 1 for size in array.shape)
+        return Reading(key, summarise(array), frozenset(invalid), dimensions, bool((values == values.round()).all()))
 
-    def _likeness(self, reading: Reading) -> float:
-        """1 if it holds just the offending values. A later crop may drop some, so a few more are allowed."""
-        values = reading.invalid
-        if all(value == int(value) for value in self._offending if abs(value) < 2**62):
-            values = frozenset(float(numpy.trunc(value)) for value in values)  # as the cast to long will
-            values = frozenset(value for value in values if self.mask(numpy.asarray(value)))
-        if not self._offending or not values >= self._offending:
-            return 0.0
-        return len(self._offending) / len(values)
+    def loaded(self, reading: Reading, step: Json) -> Value:
+        """A value that was stored this way. The line that loads a NaN is worth knowing; that of a label is not."""
+        is_blamed = self._bounds is None and reading.invalid and reading is not UNREAD and step["file"]
+        return Value(reading, _blame(step, {}, reading) if is_blamed else None)
+
+    def derive(self, made: Reading, operands: Sequence[Value], step: Json, may_blame: bool = True) -> Value:
+        """What `step` made of its operands, which come with the likeliest source first."""
+        if same := next((operand for operand in operands if operand.reading.key == made.key), None):
+            return dataclasses.replace(same, reading=made)
+        if self._bounds is None:
+            return self._derive_non_finite(made, operands, step, may_blame) if made.invalid else Value(made)
+        return self._derive_bounded(made, operands, step, may_blame)
+
+    def _derive_non_finite(self, made: Reading, operands: Sequence[Value], step: Json, may_blame: bool) -> Value:
+        carriers = [operand for operand in operands if operand.reading.invalid]
+        if made.dimensions and _NAN in made.invalid:  # a lone infinity is a limit or a starting value
+            carriers = [c for c in carriers if c.reading.dimensions or _NAN in c.reading.invalid]
+        if carriers:
+            carrier = max(carriers, key=lambda c: (bool(c.reading.invalid & made.invalid), c.blame is not None))
+            return Value(made, carrier.blame) if carrier.blame else self.loaded(made, step)
+        sources = [operand.reading for operand in operands if operand.reading.dimensions or not made.dimensions]
+        if not sources or not may_blame:
+            return self.loaded(made, step)
+        source = max(sources, key=lambda reading: reading.summary["shape"] == made.summary["shape"])
+        return Value(made, _blame(step, source.summary, made))
+
+    def _derive_bounded(self, made: Reading, operands: Sequence[Value], step: Json, may_blame: bool) -> Value:
+        alike = [operand for operand in operands if operand.reading.dimensions == made.dimensions]
+        blends = step["interpolation"] not in (None, "nearest")
+        if not made.invalid:
+            if made.is_whole or not alike:
+                return Value(made)
+            labels = alike[0] if alike[0].reading.is_whole else alike[0].labels
+            return Value(made, None, labels, alike[0].blended_by or (step if blends else None))
+        sources = sorted((o for o in alike if not o.reading.invalid), key=lambda o: not o.reading.is_whole)
+        carriers = [operand for operand in operands if operand.reading.invalid]
+        if sources:  # then a fill value, a table or the image beside a mask is not where the values come from
+            carriers = [c for c in carriers if c.reading.dimensions >= made.dimensions]
+            carriers = [c for c in carriers if c.reading is UNREAD or c.reading.invalid & made.invalid]
+        if carriers:
+            carrier = max(carriers, key=lambda c: _overlap(c.reading.invalid, made.invalid))
+            had = carrier.reading.invalid
+            # Such as a void label of 255 that is mapped away later, but not before a resize has smeared it.
+            adds = not had & self._offending and made.invalid & self._offending and (blends or had < made.invalid)
+            if not (adds and may_blame and carrier.reading.is_whole and made.dimensions):
+                return Value(made, carrier.blame)
+            sources = [carrier]
+        if not sources or not may_blame:
+            return Value(made)
+        source, labels = sources[0], sources[0].labels
+        if labels and self._are_labels and _lies_within(made.summary, labels.reading.summary):  # they are scaled back
+            if source.blended_by and not made.invalid <= labels.reading.invalid:
+                return Value(made, labels.blame or _blame(source.blended_by, labels.reading.summary, made))
+            if made.invalid & labels.reading.invalid:
+                return Value(made, labels.blame)
+        return Value(made, _blame(step, source.reading.summary, made))
+
+    def culprit(self, sample: Sequence[Value]) -> Json | None:
+        """The blame of that part of a sample which reached the op."""
+        invalid = [value for value in sample if value.reading.invalid]
+        if self._bounds is None:
+            return max(invalid, key=lambda value: bool(value.reading.dimensions)).blame if invalid else None
+        scored = [(_overlap(value.reading.invalid, self._offending), value.blame) for value in invalid]
+        score, blame = max(scored, key=lambda pair: (pair[0], pair[1] is not None), default=(0.0, None))
+        return blame if score >= 0.5 else None
+
+
+def _overlap(first: frozenset[float], second: frozenset[float]) -> float:
+    return len(first & second) / len(first | second)
+
+
+def _lies_within(inner: Json, outer: Json) -> bool:
+    return "min" in inner and "min" in outer and outer["min"] - 0.5 < inner["min"] <= inner["max"] < outer["max"] + 0.5
+
+
+def _blame(step: Json, before: Json, after: Reading) -> Json:
+    return {**step, "before": before, "after": after.summary}
