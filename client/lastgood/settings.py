@@ -14,6 +14,7 @@ from typing import Any
 from lastgood.errors import LastgoodError
 
 PREFIX = "LASTGOOD_"
+LOCAL = "local"  # in place of an address: the state folder. An embedded daemon is gone before anyone can call it.
 _MAX_FILE_BYTES = 1 << 20
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 
@@ -36,7 +37,7 @@ def _switch(value: Any) -> bool:
 
 
 def _amount(value: Any) -> float:
-    if not re.fullmatch(r"\d+(\.\d*)?(e[+-]?\d+)?", str(value).strip()) or math.isinf(float(value)):
+    if not re.fullmatch(r"(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", str(value).strip()) or math.isinf(float(value)):
         raise ValueError("expected a number, zero or more")
     return float(value)
 
@@ -53,10 +54,13 @@ def _addresses(value: Any) -> tuple[str, ...]:
     return tuple(_text(item).strip() for item in items if item)
 
 
-def _policy(value: Any) -> str:
-    if value not in ("record", "stop", "skip"):
-        raise ValueError("expected record, stop or skip")
-    return str(value)
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise ValueError(f"expected {', '.join(choices[:-1])} or {choices[-1]}")
+        return word
+
+    return parse
 
 
 def _limits(value: Any) -> tuple[dict[str, Any], ...]:
@@ -82,45 +86,47 @@ def _setting(parse: Callable[[Any], Any], default: Any = None) -> Any:
     return field(default=default, metadata={"parse": parse})
 
 
+_PATH = {"parse": _path}
+
+
 @dataclass(frozen=True)
 class Settings:
     """Each field is described in docs/settings.md."""
 
-    state_dir: Path = field(
-        default_factory=lambda: _home("XDG_STATE_HOME", "~/.local/state"), metadata={"parse": _path}
-    )
+    state_dir: Path = field(default_factory=lambda: _home("XDG_STATE_HOME", "~/.local/state"), metadata=_PATH)
     disable: bool = _setting(_switch, False)
     daemon: tuple[str, ...] = _setting(_addresses, ())
     job: str | None = _setting(_text)
-    spool_dir: Path | None = _setting(_path)
+    spool_dir: Path | None = field(default=None, metadata=_PATH)
     spool_budget: int = _setting(_size, 16 << 30)
     batch_contents: bool = _setting(_switch, True)
     keep_secrets: bool = _setting(_switch, False)
     stall_seconds: float = _setting(_amount, 300.0)
-    on_fault: str = _setting(_policy, "record")
+    on_fault: str = _setting(_one_of("record", "stop", "skip"), "record")
     skip_budget: float = _setting(_amount, 100)
-    quarantine: Path | None = _setting(_path)
+    quarantine: Path | None = field(default=None, metadata=_PATH)
     learn_limits: bool = _setting(_switch, True)
     limits: tuple[dict[str, Any], ...] = _setting(_limits, ())
     replay: bool = _setting(_switch, True)
     replay_time_limit: float | None = _setting(_amount)
     replay_memory_limit: int | None = _setting(_size)
     replay_network: bool = _setting(_switch, True)
-    isolation: str = _setting(_text, "auto")
+    isolation: str = _setting(_one_of("auto", "overlay", "redirect"), "auto")
     listen: tuple[str, ...] = _setting(_addresses, ())
-    shared_dir: Path | None = _setting(_path)
+    shared_dir: Path | None = field(default=None, metadata=_PATH)
     metrics: str | None = _setting(_text)
     advertise: str | None = _setting(_text)
-    tls_cert: Path | None = _setting(_path)
-    tls_key: Path | None = _setting(_path)
-    tls_ca: Path | None = _setting(_path)
-    token_file: Path | None = _setting(_path)
+    tls_cert: Path | None = field(default=None, metadata=_PATH)
+    tls_key: Path | None = field(default=None, metadata=_PATH)
+    tls_ca: Path | None = field(default=None, metadata=_PATH)
+    token_file: Path | None = field(default=None, metadata=_PATH)
     store_limit: int = _setting(_size, 50 << 30)
     store_days: float = _setting(_amount, 30.0)
 
     def as_environment(self) -> dict[str, str]:
         """The variables that give a child process these settings, whatever its working folder."""
-        defaults, variables = Settings(), {}
+        # The file has been read. Read again, it would beat a flag that asked for the default.
+        defaults, variables = Settings(), {PREFIX + "CONFIG": os.devnull}
         for name in NAMES:
             value = getattr(self, name)
             if value != getattr(defaults, name) or name == "state_dir" or PREFIX + name.upper() in os.environ:
@@ -152,7 +158,10 @@ def _read_file(path: Path) -> dict[str, Any]:
         if len(data) > _MAX_FILE_BYTES:
             raise ValueError("it is over the limit of 1 MiB")
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-        return tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        if garbled := [key for key, value in table.items() if "\ufffd" in str(value)]:  # a comment may be
+            raise ValueError(f"the value of {garbled[0]} is not UTF-8")
+        return table
     except (OSError, ValueError, RecursionError) as error:
         raise LastgoodError(f"cannot read the settings in {path}: {error}") from None
 
@@ -186,6 +195,6 @@ def load(flags: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os
     for name, (value, source) in given.items():
         try:
             values[name] = _PARSERS[name](value)
-        except ValueError as error:
+        except (ValueError, OverflowError, RuntimeError) as error:
             raise LastgoodError(f"wrong value {str(value)[:80]!r} for {source}: {error}") from None
     return Settings(**values)

@@ -82,7 +82,7 @@ tests:
           - exp_labels: {job_name: j, daemon: "a:19711", severity: warning}
             exp_annotations:
               summary: Job j hit an assert on a:19711
-              command: lastgood pull --job j --daemon a:19711
+              command: lastgood status --job j --daemon a:19711
               runbook_url: docs/runbook.md#lastgoodassertsfired
       - eval_time: 1m
         alertname: LastgoodSamplesSkipped
@@ -90,7 +90,7 @@ tests:
           - exp_labels: {job_name: k, daemon: "b:19711", severity: warning}
             exp_annotations:
               summary: Job k is skipping samples on b:19711
-              command: lastgood pull --job k --daemon b:19711
+              command: lastgood status --job k --daemon b:19711
               runbook_url: docs/runbook.md#lastgoodsamplesskipped
       - {eval_time: 16m, alertname: LastgoodAssertsFired, exp_alerts: []}
       - {eval_time: 16m, alertname: LastgoodSamplesSkipped, exp_alerts: []}

@@ -59,7 +59,7 @@ groups:
           summary: >-
             Job {{ $labels.job_name }} hit an assert on {{ $labels.daemon }}
           command: >-
-            lastgood pull --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
+            lastgood status --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
           runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodassertsfired'
 
       - alert: LastgoodSamplesSkipped
@@ -72,7 +72,7 @@ groups:
           summary: >-
             Job {{ $labels.job_name }} is skipping samples on {{ $labels.daemon }}
           command: >-
-            lastgood pull --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
+            lastgood status --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
           runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodsamplesskipped'
 
       - alert: LastgoodRankSlow

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from lastgood_protos import v1
 
 MAX_MESSAGE_BYTES = 16 << 20
 _MAX_SOCKET_PATH = 100
+_HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_HTTP2_SETTINGS = b"\4\0\0\0\0\0"  # a frame's type, flags and stream
 _folders: dict[Path, int] = {}
 
 
@@ -57,6 +60,16 @@ def read_secret(path: Path, what: str) -> bytes:
     return data
 
 
+def _is_plain(host: str, port: int) -> bool:
+    """A plain HTTP/2 server answers the preface with its settings; one with TLS hangs up."""
+    try:
+        with socket.create_connection((host, port), timeout=2) as probe:
+            probe.sendall(_HTTP2_PREFACE)
+            return probe.recv(9, socket.MSG_WAITALL)[3:] == _HTTP2_SETTINGS
+    except OSError:
+        return False
+
+
 def open_channel(address: str, settings: Settings) -> grpc.Channel:
     """Any address but a Unix socket or loopback gets TLS, and the token never travels without it."""
     options = [
@@ -69,7 +82,8 @@ def open_channel(address: str, settings: Settings) -> grpc.Channel:
     if path := socket_path(address):
         target = short_path(path) if path.parent.exists() else str(path)
         return grpc.insecure_channel(f"unix:{target}", [*options, ("grpc.default_authority", "localhost")])
-    if is_loopback(split_address(address)[0]) and not (settings.tls_ca or settings.token_file):
+    host, port = split_address(address)
+    if is_loopback(host) and (not (settings.tls_ca or settings.token_file) or _is_plain(host, port)):
         return grpc.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(settings.tls_ca and read_secret(settings.tls_ca, "CA certificate"))
     if settings.token_file:

@@ -15,7 +15,7 @@ from lastgood.spool import layout
 _EXCUSED_FOR = 20  # times the stall limit
 _LONG_WORK = re.compile(
     r"/torch/(_dynamo/convert_frame|_inductor/compile|serialization|distributed/checkpoint)|/triton/|/safetensors/"
-    r"|, line \d+ in \w*(save|checkpoint|eval|valid)"
+    r"|, line \d+ in (?!train|fit)\w*(save|checkpoint|eval|valid)"  # train_and_evaluate is on the stack all along
 )
 _WAITING = re.compile(r"/torch/(distributed|autograd|nn/parallel|cuda)/")
 _DEVICE_WAIT = re.compile(r"\.(item|cpu|tolist|numpy|synchronize|to|cuda)\(|\b(float|print)\(")

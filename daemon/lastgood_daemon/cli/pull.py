@@ -44,7 +44,8 @@ def _fetch(
 def _destination(output: Path, incident_id: str) -> Path:
     """A folder that holds other things gets the bundle as a subfolder."""
     for folder in (output, output / incident_id):
-        holds_it = documents.read_if_there(folder / MANIFEST).get("incident", {}).get("id") == incident_id
+        incident = documents.read_if_there(folder / MANIFEST).get("incident")
+        holds_it = isinstance(incident, dict) and incident.get("id") == incident_id
         if not folder.exists() or holds_it or not (any(folder.iterdir()) or folder.is_mount() or folder.samefile(".")):
             return folder
     raise LastgoodError(f"{output / incident_id} exists and is not this bundle")

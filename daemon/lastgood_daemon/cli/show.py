@@ -36,12 +36,8 @@ def bundle_at(name: str | None) -> Bundle | None:
 def next_steps(incident: Json, where: str, name: str | None = None) -> list[text.Row]:
     name = shlex.quote(name or incident["id"]) + where
     if incident.get("batch") and incident["origin"] != "hardware":
-        return [
-            (
-                "next",
-                f"lastgood replay {name}{' --pdb' if incident['verdict'] == 'reproduced' else ' --diagnose' * (incident['verdict'] == 'not_replayed')}",
-            )
-        ]
+        flag = {"reproduced": " --pdb", "not_replayed": " --diagnose"}.get(incident["verdict"], "")
+        return [("next", f"lastgood replay {name}{flag}")]
     return [("next", f"lastgood pull {name}")]
 
 
@@ -70,8 +66,8 @@ def main(options: argparse.Namespace) -> int:
                 incident, about + next_steps(incident, where, options.incident if bundle else None), screen_size(1)[0]
             )
         )
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        for rank, stack in incident.get("stacks", {}).items():
+            print(f"\nrank {printable(rank)}:", *map(printable, stack.splitlines()), sep="\n")
+    except (LookupError, TypeError, AttributeError) as error:
         raise LastgoodError(f"incident {incident['id']} is malformed: {error!r}") from None
-    for rank, stack in incident.get("stacks", {}).items():
-        print(f"\nrank {printable(rank)}:", *map(printable, stack.splitlines()), sep="\n")
     return 0

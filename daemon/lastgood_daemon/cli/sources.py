@@ -12,7 +12,7 @@ from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.tensors import file_range
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
-from lastgood.settings import Settings
+from lastgood.settings import LOCAL, Settings
 from lastgood_daemon.cli.options import say
 from lastgood_daemon.incidents.assessment import ROLES
 from lastgood_daemon.incidents.document import summary
@@ -131,7 +131,8 @@ class RemoteSource:
 
 
 def open_sources(settings: Settings) -> list[Source]:
-    return [RemoteSource(address, settings) for address in settings.daemon] or [LocalSource(settings)]
+    addresses = dict.fromkeys(settings.daemon or [LOCAL])
+    return [LocalSource(settings) if address == LOCAL else RemoteSource(address, settings) for address in addresses]
 
 
 def ask_all(sources: list[Any], question: Any) -> list[tuple[Any, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 from lastgood import documents, locks, state
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
-from lastgood.settings import Settings
+from lastgood.settings import LOCAL, Settings
 from lastgood.text import printable
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli.sources import RemoteSource, ask_all
@@ -30,7 +30,8 @@ def _addresses(settings: Settings) -> list[str]:
         for path in state.sockets(settings.state_dir).glob("*.sock")
         if locks.is_held(path.with_suffix(".sock.lock"))
     ]
-    return list(settings.daemon) or [f"unix:{path}" for path in sorted(local)]
+    named = [address for address in settings.daemon if address != LOCAL]
+    return named + [f"unix:{path}" for path in sorted(local) if LOCAL in settings.daemon or not named]
 
 
 def _figure(value: Any, scale: float = 1, unit: str = "") -> str | None:
@@ -57,7 +58,7 @@ def render(nodes: list[Json]) -> str:
     header = ("JOB", "HOST", "RANK", "STATE", "EPOCH", "STEP", "LOSS", "GRAD NORM", "STEP TIME", "DATA WAIT")
     parts = [table(header, (_rank_row(*pair) for pair in ranks)) if ranks else "No ranks."]
     limits = {
-        (r["job"], limit["source"], limit["field"], limit["allowed"], limit["why"]): None
+        (r["job"], *(str(limit.get(key)) for key in ("source", "field", "allowed", "why"))): None
         for _, r in ranks
         for limit in r["limits"]
     }
@@ -100,5 +101,6 @@ def main(options: argparse.Namespace) -> int:
             screen = _show(settings, options, known)
         except LastgoodError as error:
             screen = printable(str(error))
+            known.clear()
         print(("\x1b[H\x1b[2J" if os.isatty(1) and not options.json else "") + screen, flush=True)
         time.sleep(_REFRESH_SECONDS)

@@ -44,7 +44,7 @@ class Attempt:
 
     def _is_complete(self, now: float) -> bool:
         """A rank's relay may still be starting."""
-        expected = self.ranks[0].identity.local_ranks or self.ranks[0].identity.world_size
+        expected = max((rank.identity.local_ranks or rank.identity.world_size for rank in self.ranks), default=0)
         return len(self.ranks) >= expected or now - (self.first_ending or now) > SETTLE_SECONDS
 
     def rank_of(self, fault_id: str) -> Rank | None:
@@ -99,8 +99,14 @@ class Attempt:
         found = assessment.assess([], endings, end)
         if follows:
             follows[-1].takes_endings = True
-        elif found and not (self._stall and found.family in ("collective_timeout", "killed", "peer_lost")):
+        elif found and not self._follows_from_stall(found):
             self._open([found.lead, *endings], now).takes_endings = True
+
+    def _follows_from_stall(self, found: assessment.Assessment) -> bool:
+        """A stall of victims has raised no alert, so the way in which they end still has to."""
+        stall = self._stall.assessment if self._stall else None
+        follows = found.family in ("collective_timeout", "killed", "peer_lost")
+        return follows and stall is not None and stall.role != assessment.VICTIM
 
     def _assess(self, case: Case, endings: list[Json], end: JobEnd, now: float) -> None:
         everyone = len(case.non_finite) >= len(self.ranks) and self._is_complete(now)
@@ -137,6 +143,8 @@ class Attempt:
         """Start, follow or give up a case's replays."""
         if case.running:
             case.collect(self.is_gone(case.running[1], now))
+        if case.running and case.running[0].gpu in busy_gpus:
+            case.stop_replay("another rank started on its GPU")
         if case.assessment is None or case.closing is not None or case.running:
             return
         if not self.is_over(now):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lastgood import documents
+from lastgood.asserts import families
 from lastgood.bundle.manifest import Bundle
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
@@ -32,6 +33,7 @@ class Case:
     takes_endings: bool = False
     assessment: Assessment | None = None
     hardware: Hardware = field(default_factory=Hardware)
+    telemetry: Json | None = None
     extras: Json = field(default_factory=dict)
     statistics: dict[int, list[bytes]] = field(default_factory=dict)
     end: JobEnd = field(default_factory=JobEnd)
@@ -101,6 +103,13 @@ class Case:
                 result = {"diagnosis": {"unknown": [f"the rest: {reason}"]}, **result}
             self.finished_replays.append((self.running[0], result))
         self.running = self.interim = None
+
+    @property
+    def may_be_ordinary_bug(self) -> bool:
+        """Nobody is paged for it until the replay has had its say."""
+        error = self.assessment and self.assessment.error
+        on_host = bool(error and error["family"] == families.INDEX_RANGE and not error["on_device"])
+        return on_host and self.closing is None and not self.non_finite
 
     @property
     def is_ordinary_bug(self) -> bool:

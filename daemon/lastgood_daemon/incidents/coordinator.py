@@ -4,30 +4,26 @@ import logging
 import shutil
 import threading
 import time
-from collections import Counter
 from typing import Any
 
-from lastgood.asserts import families
 from lastgood.bundle.manifest import Bundle, new_id
-from lastgood.documents import Json
 from lastgood.errors import LastgoodError
 from lastgood_daemon.gpu.watch import GpuWatch
 from lastgood_daemon.incidents import assessment
+from lastgood_daemon.incidents.announcements import Announcements
 from lastgood_daemon.incidents.assessment import JobEnd
 from lastgood_daemon.incidents.attempt import GONE_AFTER_SECONDS, Attempt
-from lastgood_daemon.incidents.case import Case, Hardware
+from lastgood_daemon.incidents.case import Case
+from lastgood_daemon.incidents.orders import orders_for
+from lastgood_daemon.incidents.publisher import Publisher
 from lastgood_daemon.incidents.ranks import Rank, job_label
-from lastgood_daemon.store import assembly
 from lastgood_daemon.store.store import Store
 from lastgood_protos import v1
 
 MAX_RANKS = 1024
 FORGET_AFTER_SECONDS = 300.0
-ALERT_SECONDS = 3600.0
 _MAX_WAITING_CASES = 3  # per job: a crash loop must not pile up relays
-_MAX_ALERTS = 256
-_EVIDENCE_SECONDS = 120
-_TELEMETRY_SECONDS = 600
+_MAX_UPLOADS = 64  # per case
 
 log = logging.getLogger("lastgood")
 
@@ -37,10 +33,9 @@ class Coordinator:
         self.lock = threading.Condition()
         self.ranks: dict[tuple[str, str], Rank] = {}
         self.attempts: dict[tuple[str, str], Attempt] = {}
-        self.incident_counts: Counter[str] = Counter()
-        self.replay_counts: Counter[str] = Counter()
-        self.alerts: dict[str, Json] = {}  # each job's newest incident
-        self._store, self._gpus = store, gpus
+        self.announcements = Announcements()
+        self._store, self._publisher = store, Publisher(store, gpus, self.announcements)
+        self._attempt_of: dict[Rank, Attempt] = {}
         self._wake = threading.Event()
         self._stopping = False
 
@@ -62,19 +57,21 @@ class Coordinator:
             rank.hear(report)
             if report.faults or report.HasField("replay"):
                 self._wake.set()
-            return rank, self._orders(attempt, rank)
+            return rank, orders_for(attempt, rank)
 
     def _attempt_for(self, rank: Rank, identity: Any) -> Attempt:
-        if identity.attempt != rank.identity.attempt:  # the process group was formed after the first fetch
-            self.attempts[rank.owner, rank.identity.attempt].ranks.remove(rank)
+        if known := self._attempt_of.get(rank):
+            if identity.attempt == rank.identity.attempt or rank.reports:
+                return known
+            known.ranks.remove(rank)  # the process group was formed after the first fetch
         key = rank.owner, identity.attempt
         attempt = self.attempts.get(key)
-        if attempt is None or (rank not in attempt.ranks and self._is_closed(attempt, identity)):
+        if attempt is None or self._is_closed(attempt, identity):
             if attempt:
                 self.attempts[rank.owner, f"{identity.attempt}/{id(attempt)}"] = attempt
             attempt = self.attempts[key] = Attempt(rank.owner, identity.run, self._choose_id)
-        if rank not in attempt.ranks:
-            attempt.ranks.append(rank)
+        attempt.ranks.append(rank)
+        self._attempt_of[rank] = attempt
         return attempt
 
     @staticmethod
@@ -86,29 +83,6 @@ class Coordinator:
         taken = {case.id for attempt in self.attempts.values() for case in attempt.cases}
         free = (name for name in suggested if name not in taken and self._store.owner_of(name) in (None, owner))
         return next(free, None) or new_id(time.time())
-
-    def _orders(self, attempt: Attempt, rank: Rank) -> Any:
-        orders = v1.Orders()
-        for fault_id, report in rank.reports.items():
-            case = attempt.case_of(report)
-            if case is None:
-                if report["kind"] == "ending" and self._is_harmless(attempt, report):
-                    orders.release.append(fault_id)
-            elif case.done:
-                orders.release.append(fault_id)
-            elif case.published:
-                orders.incident_ids[fault_id] = case.id
-                if case.lacks_capture and case.wanted_capture == fault_id:
-                    orders.upload.append(fault_id)
-                if case.running and case.running[0].report["id"] == fault_id:
-                    orders.replay.CopyFrom(case.running[2])
-        return orders
-
-    @staticmethod
-    def _is_harmless(attempt: Attempt, ending: Json) -> bool:
-        """Endings stay until they are all known to make no incident, as a restarted daemon needs to hear them again."""
-        plain = ending["ending"]["how"] == "exited" and not ending["continues"]
-        return plain or attempt.is_settled
 
     def stream_changed(self, rank: Rank, change: int) -> None:
         with self.lock:
@@ -123,6 +97,9 @@ class Coordinator:
                 raise LastgoodError(f"no open incident {incident_id[:40]} takes an upload")
             if bundle is None:
                 case.upload_problem = problem if purpose == "CAPTURE" else case.upload_problem
+            elif len(case.uploads) >= _MAX_UPLOADS:
+                case.upload_problem = "too many were sent"
+                raise LastgoodError(f"incident {incident_id} is at its limit of {_MAX_UPLOADS} uploads")
             elif purpose == "CAPTURE":
                 case.uploads.append(bundle)
                 case.capture = bundle
@@ -198,7 +175,10 @@ class Coordinator:
                     self._store.errors += 1
                     for rank in attempt.ranks:
                         rank.reports.clear()
-                    attempt.cases.clear()
+                    abandoned, attempt.cases = attempt.cases, []
+                for case in abandoned:
+                    self._finish(case)
+        self.announcements.expire(now)
         with self.lock:
             self._forget(now, FORGET_AFTER_SECONDS)
             self.lock.notify_all()
@@ -207,8 +187,9 @@ class Coordinator:
         with self.lock:
             attempt.update(now)
             cases = [case for case in attempt.cases if not case.done and (case.assessment or case.discarded)]
+            job_gpus = [rank.identity.gpu_uuid for rank in attempt.ranks]
         for case in cases:
-            hardware = self._hardware(attempt, case)
+            hardware = self._publisher.weigh_hardware(case, job_gpus, now)
             with self.lock:
                 case.hardware = hardware
                 self._advance(attempt, case, now)
@@ -216,12 +197,10 @@ class Coordinator:
                 capture, statistics = case.capture, dict(case.statistics)
             if incident is None:
                 self._store.remove(case.id)
-            elif (incident, capture and capture.folder) != case.published and not self._publish(
-                case, incident, capture, statistics, now
-            ):
-                continue
-            if incident is None or incident["final"]:
-                self._finish(case, incident)
+                self._finish(case)
+            elif self._publisher.publish(case, incident, capture, statistics, now) and incident["final"]:
+                self.announcements.count_verdict(incident["verdict"])
+                self._finish(case)
 
     def _advance(self, attempt: Attempt, case: Case, now: float) -> None:
         live = (rank for rank in self.ranks.values() if rank.state.alive and not attempt.is_gone(rank, now))
@@ -236,73 +215,12 @@ class Coordinator:
         ):
             case.upload_problem = "the rank's relay went away before it sent them"
 
-    def _hardware(self, attempt: Attempt, case: Case) -> Hardware:
-        if not case.assessment or not (uuid := case.assessment.lead.get("gpu_uuid")):
-            return case.hardware
-        if not case.published:
-            self._gpus.refresh(timeout=1.0)
-        since = case.assessment.lead["time"] - _EVIDENCE_SECONDS
-        found = {
-            rank.identity.gpu_uuid: self._gpus.evidence(rank.identity.gpu_uuid, since)
-            for rank in attempt.ranks
-            if rank.identity.gpu_uuid
-        }
-        own = found.get(uuid) or self._gpus.evidence(uuid, since)
-        doubted = {gpu for gpu, evidence in found.items() if evidence.failed or evidence.suspect}
-        if case.assessment.family == families.HARDWARE:
-            doubted.add(uuid)
-        if case.assessment.role != assessment.CULPRIT or case.assessment.family == families.STALL:
-            own = next((evidence for evidence in found.values() if evidence.failed), own)
-        return Hardware(own.failed, list(own.reasons), doubted)
-
-    def _publish(
-        self, case: Case, incident: Json, capture: Bundle | None, statistics: dict[int, list[bytes]], now: float
-    ) -> bool:
-        assert case.assessment
-        if now < case.retry_at:
-            return False
-        if not case.published and (stored := self._store.summary_of(case.id)) and stored.get("final"):
-            case.published = case.done = True  # an earlier daemon finished it, and died before it said so
-            return False
-        parts = assembly.Parts(
-            capture,
-            case.attachments.get(capture.incident["id"]) if capture else None,
-            statistics,
-            self._gpus.history(incident["time"] - _TELEMETRY_SECONDS),
-            case.end.output or case.assessment.lead.get("output", ""),
-        )
-        self.announce(case, incident)
-        try:
-            self._store.publish(case.owner, incident, parts)
-        except OSError as error:
-            log.error("cannot store incident %s: %s", case.id, error)
-            case.retry_at, case.progress = now + 2, f"the daemon cannot store the incident: {error.strerror}"
-            return False
-        case.published = incident, capture and capture.folder
-        return True
-
-    def announce(self, case: Case | None, incident: Json) -> None:
-        """Alerts do not wait for the disk, which may be full."""
+    def _finish(self, case: Case) -> None:
         with self.lock:
-            if case and case.counted:
-                return
-            if case:
-                case.counted = True
-            log.info("incident %s: %s in job %s", incident["id"], incident["family"], incident["job"])
-            family = incident["family"] if incident["family"] in families.ALL_FAMILIES else families.CRASH
-            self.incident_counts[family] += 1
-            self.alerts.pop(incident["job"], None)
-            self.alerts[incident["job"]] = {"family": family, "role": incident["role"], "time": time.time()}
-            if len(self.alerts) > _MAX_ALERTS:
-                del self.alerts[next(iter(self.alerts))]
-
-    def _finish(self, case: Case, incident: Json | None) -> None:
-        for upload in case.uploads:
+            uploads, case.done = case.uploads, True
+            case.statistics, case.capture, case.uploads, case.attachments, case.telemetry = {}, None, [], {}, None
+        for upload in uploads:
             shutil.rmtree(upload.folder, ignore_errors=True)
-        with self.lock:
-            case.done, case.statistics, case.capture, case.uploads, case.attachments = True, {}, None, [], {}
-            if incident:
-                self.replay_counts[incident["verdict"]] += 1
 
     def _forget(self, now: float, after: float) -> None:
         for key, attempt in list(self.attempts.items()):
@@ -312,4 +230,4 @@ class Coordinator:
                 del self.attempts[key]
                 for rank in attempt.ranks:
                     self.ranks.pop((rank.owner, rank.identity.session), None)
-        self.alerts = {job: alert for job, alert in self.alerts.items() if time.time() - alert["time"] < ALERT_SECONDS}
+                    self._attempt_of.pop(rank, None)

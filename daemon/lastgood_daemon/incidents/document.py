@@ -1,18 +1,32 @@
 """Builds the incident that `lastgood show --json` prints; docs/bundle.md lists its fields."""
 
+import math
+from typing import Any
+
 from lastgood.asserts import families
 from lastgood.documents import Json
 from lastgood.replay import verdict
-from lastgood_daemon.incidents.assessment import CULPRIT, Assessment
+from lastgood_daemon.incidents.assessment import CULPRIT, ROLES, SUSPECT, Assessment
 from lastgood_daemon.report.advice import advise
 
-SUMMARY_KEYS = ("id", "time", "job", "host", "restart", "role", "rank", "family", "verdict", "origin", "epoch", "step")
+_SUMMARY_TEXTS = ("id", "job", "host", "family", "verdict", "origin")
+_SUMMARY_NUMBERS = ("restart", "rank", "epoch", "step")
 _REPLAY_KEYS = ("reason", "method", "seconds", "device", "gpu", "isolation", "notes", "differences", "losses", "output")
 _VAGUE = (families.UNKNOWN_ASSERT, families.DEVICE_ERROR, families.CRASH)
 
 
+def _number(value: Any) -> Any:
+    return value if isinstance(value, int | float) and abs(value) < 2**63 and math.isfinite(value) else None
+
+
 def summary(incident: Json) -> Json:
-    return {key: incident.get(key) for key in SUMMARY_KEYS}
+    """Bounded and well typed whatever a client sent, since one bad entry would spoil everyone's list."""
+    return {
+        **{key: str(incident.get(key))[:255] for key in _SUMMARY_TEXTS},
+        **{key: _number(incident.get(key)) for key in _SUMMARY_NUMBERS},
+        "time": _number(incident.get("time")) or 0,
+        "role": incident["role"] if incident.get("role") in ROLES else SUSPECT,
+    }
 
 
 def opening(incident_id: str, assessment: Assessment, local_ranks: list[int]) -> Json:

@@ -16,6 +16,8 @@ from lastgood_protos import v1
 RECENT_STEPS = 256
 _MAX_FAULTS = 32
 _MAX_FIELDS = 64
+_MAX_STEP_BYTES = 8 << 10
+_MAX_REPORT_BYTES = 1 << 20
 _SLOW_WINDOW = 30
 
 _NUMBER, _OPTIONAL_INT = (int, float), (int, type(None))
@@ -62,6 +64,18 @@ def check_report(report: Any) -> Json:
     return {**report, "job": job_label(report["job"])}
 
 
+def _own_copy(message: Any) -> Any:
+    """A part of a message keeps all of it in memory."""
+    return type(message).FromString(message.SerializeToString())
+
+
+def _serialised(step: Any) -> bytes:
+    del step.fields[_MAX_FIELDS:]
+    while len(data := step.SerializeToString()) > _MAX_STEP_BYTES and step.fields:
+        del step.fields[len(step.fields) // 2 :]
+    return data if len(data) <= _MAX_STEP_BYTES else b""
+
+
 class Rank:
     def __init__(self, owner: str, identity: Any) -> None:
         self.owner, self.identity = owner, identity
@@ -91,10 +105,12 @@ class Rank:
 
     def hear(self, report: Any) -> None:
         self.seen = time.monotonic()
-        self.identity = v1.RankIdentity.FromString(report.identity.SerializeToString())
-        self.replay = report.replay
+        self.identity = _own_copy(report.identity)
+        self.replay = _own_copy(report.replay)
         if report.HasField("state"):
-            self.state = report.state
+            if report.state.ByteSize() > _MAX_REPORT_BYTES:
+                raise LastgoodError("a rank's state is over the limit of 1 MiB")
+            self.state = _own_copy(report.state)
         for step in report.steps:
             self._add_step(step)
         for event in report.asserts:
@@ -102,17 +118,17 @@ class Rank:
                 self._add_assert(event)
         for fault in report.faults:
             if fault.id not in self.reports and len(self.reports) < _MAX_FAULTS:
+                if len(fault.report_json) > _MAX_REPORT_BYTES:
+                    raise LastgoodError("a fault's report is over the limit of 1 MiB")
                 checked = check_report(documents.decode(fault.report_json, "a fault's report"))
                 self.reports[checked["id"]] = checked
-                self.fault_steps[checked["id"]] = [
-                    step.SerializeToString() for step in fault.recent_steps[-RECENT_STEPS:]
-                ]
+                self.fault_steps[checked["id"]] = list(map(_serialised, fault.recent_steps[-RECENT_STEPS:]))
                 if ID_PATTERN.fullmatch(fault.incident_id):
                     self.earlier_claims[checked["id"]] = fault.incident_id
 
     def _add_step(self, step: Any) -> None:
-        del step.fields[_MAX_FIELDS:]
-        self.steps.append(step.SerializeToString())
+        self.counts["non_finite_inputs"] += any(field.non_finite for field in step.fields)
+        self.steps.append(_serialised(step))
         self.last_progress = step.time
         self.hook_seconds += step.hook_seconds
         latest = self.latest
@@ -128,7 +144,6 @@ class Rank:
         self.counts["non_finite_steps"] += not (
             math.isfinite(step.loss) and (overflows or math.isfinite(step.gradient_norm))
         )
-        self.counts["non_finite_inputs"] += any(field.non_finite for field in step.fields)
 
     def _add_assert(self, event: Any) -> None:
         self._last_assert = event.number

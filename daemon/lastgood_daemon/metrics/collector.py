@@ -38,18 +38,20 @@ Series = dict[tuple[str, str], list[Rank]]  # a restarted rank keeps its labels,
 class JobCollector(Collector):
     def __init__(self, coordinator: Coordinator, store: Store, advertised: str) -> None:
         self._scraped_incidents = 0
+        self._told = coordinator.announcements
         self._coordinator, self._store, self._advertised = coordinator, store, advertised
 
     @property
     def has_unscraped_incident(self) -> bool:
-        return self._coordinator.incident_counts.total() > self._scraped_incidents
+        with self._told.lock:
+            return self._told.incident_counts.total() > self._scraped_incidents
 
     def collect(self) -> list[Metric]:
-        with self._coordinator.lock:
+        with self._coordinator.lock, self._told.lock:
             series: Series = {}
             for rank in self._coordinator.ranks.values():
                 series.setdefault((rank.job, str(rank.identity.rank)), []).append(rank)
-            self._scraped_incidents = self._coordinator.incident_counts.total()
+            self._scraped_incidents = self._told.incident_counts.total()
             return [*self._of_ranks(series), *self._of_jobs(series), *self._of_daemon()]
 
     def _of_ranks(self, series: Series) -> Iterator[Metric]:
@@ -86,8 +88,8 @@ class JobCollector(Collector):
         incidents = GaugeMetricFamily(
             "lastgood_incident_timestamp_seconds", "The job's newest incident here.", labels=labels
         )
-        for job, alert in self._coordinator.alerts.items():
-            incidents.add_metric([job, alert["family"], alert["role"], self._advertised], alert["time"])
+        for job, alert in self._told.alerts.items():
+            incidents.add_metric([job, alert.family, alert.role, self._advertised], alert.time)
         yield incidents
         for what in ("assert", "skip"):
             name = f"lastgood_last_{what}_timestamp_seconds"
@@ -107,11 +109,9 @@ class JobCollector(Collector):
             "Incidents, by their family when first seen.",
             "family",
             ALL_FAMILIES,
-            self._coordinator.incident_counts,
+            self._told.incident_counts,
         )
-        yield _by(
-            "replays", "Finished incidents, by verdict.", "verdict", VERDICTS[1:], self._coordinator.replay_counts
-        )
+        yield _by("replays", "Finished incidents, by verdict.", "verdict", VERDICTS[1:], self._told.replay_counts)
         yield GaugeMetricFamily("lastgood_store_bytes", "The size of the stored bundles.", store.bytes)
         yield GaugeMetricFamily("lastgood_store_limit_bytes", "The store's size limit.", store.limit)
         yield GaugeMetricFamily("lastgood_store_incidents", "Incidents in the store.", store.count)

@@ -18,7 +18,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from lastgood import locks, state
 from lastgood.errors import LastgoodError
 from lastgood.relay import channel
-from lastgood.settings import Settings
+from lastgood.settings import LOCAL, Settings
 from lastgood.spool.cleanup import remove_stale
 from lastgood_daemon.gpu.collector import GpuCollector
 from lastgood_daemon.gpu.watch import GpuWatch
@@ -162,7 +162,7 @@ class Daemon:
             if not channel.socket_path(address):
                 host, port = channel.split_address(address)
                 return f"{socket.getfqdn()}:{port}" if host in ("0.0.0.0", "::") else address
-        return "local" if self._run else self.addresses[-1]
+        return LOCAL if self._run else self.addresses[-1]
 
     def _serve_metrics(self) -> None:
         self.metrics = JobCollector(self.coordinator, self.store, self._advertised())
@@ -180,6 +180,9 @@ class Daemon:
                 raise LastgoodError(problem) from None
             log.warning(problem)
         else:
+            if started:  # prometheus_client returns its server from 0.20 on
+                self._cleanup.callback(started[0].server_close)
+                self._cleanup.callback(started[0].shutdown)
             self.metrics_address = f"{host}:{started[0].server_port if started else port}"
 
     def _do_chores(self) -> None:

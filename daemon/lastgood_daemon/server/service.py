@@ -18,6 +18,7 @@ from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.tensors import CHUNK
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
+from lastgood.text import printable
 from lastgood_daemon.gpu.watch import GpuWatch
 from lastgood_daemon.incidents import document
 from lastgood_daemon.incidents.assessment import JobEnd
@@ -40,11 +41,21 @@ _METHODS = {
 def _refuse(context: Any, error: Exception) -> None:
     codes = ((UnknownIncidentError, "NOT_FOUND"), (OSError, "RESOURCE_EXHAUSTED"), (Exception, "INVALID_ARGUMENT"))
     code = next(grpc.StatusCode[name] for kind, name in codes if isinstance(error, kind))
-    context.abort(code, str(error) if isinstance(error, LastgoodError | OSError) else f"malformed request: {error!r}")
+    message = str(error) if isinstance(error, LastgoodError | OSError) else f"malformed request: {error!r}"
+    context.abort(code, printable(message)[:500])  # a long one would not fit in the reply's headers
 
 
 def _behaviour(method: Callable[..., Any], identify: Identify) -> Callable[[Any, Any], Any]:
-    refused = (LastgoodError, OSError, KeyError, TypeError, ValueError, AttributeError)
+    refused = (
+        LastgoodError,
+        OSError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    )
 
     def unary(request: Any, context: Any) -> Any:
         caller = identify(context)
@@ -126,7 +137,7 @@ class Service:
         incident = {**incident, "job": job_label(incident["job"]), "time": float(incident["time"]), "final": True}
         self._store.publish(owner, incident, Parts(capture))
         if not stored:
-            self._coordinator.announce(None, incident)
+            self._coordinator.announcements.announce(incident, is_new=True)
 
     def end_job(self, request: Any, caller: Caller) -> Iterator[Any]:
         coordinator, started = self._coordinator, time.monotonic()
@@ -186,6 +197,7 @@ def _rank_status(rank: Rank, slow: list[Rank]) -> Json:
         limits = documents.decode(rank.state.limits_json or "{}", "limits").get("limits", [])
     except LastgoodError:
         limits = []
+    limits = [limit for limit in limits if isinstance(limit, dict)] if isinstance(limits, list) else []
     return {
         **{
             "job": rank.job,

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lastgood import documents, locks, state
-from lastgood.bundle.manifest import ID_PATTERN, Bundle
+from lastgood.bundle.manifest import ID_PATTERN, MANIFEST, Bundle
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
 from lastgood.settings import Settings
@@ -51,6 +51,9 @@ class Store:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
+    def _has_record(self, incident_id: str) -> bool:
+        return bool(ID_PATTERN.fullmatch(incident_id)) and os.path.exists(self.folder / incident_id / RECORD)
+
     def records(self) -> Iterator[Json]:
         try:
             names = os.listdir(self.folder)
@@ -71,6 +74,8 @@ class Store:
     def open(self, incident_id: str, owner: str | None) -> Bundle:
         for last_try in (False, True):
             record = self._record(incident_id)
+            if record is None and owner is None and self._has_record(incident_id):
+                raise LastgoodError(f"incident {incident_id} is damaged: its {RECORD} cannot be read")
             if record is None or owner not in (None, record["owner"]):
                 raise UnknownIncidentError(incident_id)
             if record["format"] > FORMAT:
@@ -97,11 +102,14 @@ class Store:
         try:
             bundle = assemble(folder / f"bundle-{os.urandom(4).hex()}", incident, parts)
             described = {**summary(incident), "final": incident["final"], "has_batches": bool(bundle.recording)}
-            record = {"format": FORMAT, "owner": owner, "bundle": bundle.folder.name, "size": bundle.size}
+            size = bundle.size + (bundle.folder / MANIFEST).stat().st_size  # a client decides the manifest's too
+            record = {"format": FORMAT, "owner": owner, "bundle": bundle.folder.name, "size": size}
             documents.write(folder / RECORD, {**record, "stored": time.time(), "summary": described}, durable=True)
             documents.sync(self.folder)
-        except OSError:
-            self.errors += 1
+        except Exception as error:
+            self.errors += isinstance(error, OSError)
+            with contextlib.suppress(OSError):
+                folder.rmdir()  # if this was its first bundle
             raise
         for old in folder.iterdir():
             if old.is_dir() and old != bundle.folder:
@@ -114,7 +122,7 @@ class Store:
         shutil.rmtree(self.folder / incident_id, ignore_errors=True)
 
     def prune(self, keep: str | None = None) -> None:
-        """Over the size limit, the oldest incident of whoever holds the most goes: one user cannot push out another's."""
+        """Over the size limit, the oldest incident of whoever holds the most goes, so a flood hits its own maker."""
         now = time.time()
         by_owner: dict[str, list[Json]] = {}
         for record in sorted(self.records(), key=lambda record: -record.get("stored", 0)):

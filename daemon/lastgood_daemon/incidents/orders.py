@@ -1,0 +1,32 @@
+"""What the daemon wants of one rank's relay now."""
+
+from typing import Any
+
+from lastgood.documents import Json
+from lastgood_daemon.incidents.attempt import Attempt
+from lastgood_daemon.incidents.ranks import Rank
+from lastgood_protos import v1
+
+
+def orders_for(attempt: Attempt, rank: Rank) -> Any:
+    orders = v1.Orders()
+    for fault_id, report in rank.reports.items():
+        case = attempt.case_of(report)
+        if case is None:
+            if report["kind"] == "ending" and _is_harmless(attempt, report):
+                orders.release.append(fault_id)
+        elif case.done:
+            orders.release.append(fault_id)
+        elif case.published:
+            orders.incident_ids[fault_id] = case.id
+            if case.lacks_capture and case.wanted_capture == fault_id:
+                orders.upload.append(fault_id)
+            if case.running and case.running[0].report["id"] == fault_id:
+                orders.replay.CopyFrom(case.running[2])
+    return orders
+
+
+def _is_harmless(attempt: Attempt, ending: Json) -> bool:
+    """Endings stay until they are all known to make no incident, as a restarted daemon needs to hear them again."""
+    plain = ending["ending"]["how"] == "exited" and not ending["continues"]
+    return plain or attempt.is_settled
