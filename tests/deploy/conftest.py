@@ -1,25 +1,11 @@
 import time
-from contextlib import contextmanager
 
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
-from lastgood_daemon.gpu.collector import GpuCollector
-from lastgood_daemon.gpu.watch import GpuWatch
+from lastgood_protos import v1
+from tests.daemon.fakes import Node
 from tests.support.nvml import FakeNvml
-
-RANK_GAUGES = {
-    "step": 41207,
-    "epoch": 56,
-    "loss": 0.25,
-    "gradient_norm": 1.5,
-    "learning_rate": 0.001,
-    "step_duration_seconds": 0.2,
-    "data_wait_seconds": 0.01,
-    "rank_running": 1,
-    "rank_slow": 0,
-}
-RANK_COUNTERS = ("steps", "non_finite_steps", "non_finite_inputs", "hook_seconds", "dropped_steps", "skipped_samples")
 
 
 class Exporter:
@@ -49,8 +35,9 @@ class Exporter:
         self._server.server_close()
 
 
-@contextmanager
-def closing_exporters():
+@pytest.fixture
+def exporter():
+    """Makes empty exporters."""
     exporters = []
 
     def make():
@@ -62,42 +49,14 @@ def closing_exporters():
         exporter.close()
 
 
-@pytest.fixture
-def exporter():
-    """Makes empty exporters."""
-    with closing_exporters() as make:
-        yield make
-
-
 @pytest.fixture(scope="module")
 def busy_node(tmp_path_factory):
-    """The metrics address of a node with two GPUs, and a job that has a rank on each and has had an incident."""
-    with FakeNvml(tmp_path_factory.mktemp("nvml")).loaded() as fake, closing_exporters() as make:
-        watch = GpuWatch()
-        watch.start()
-        assert watch.wait_started(30)
-        fake.xid(0, 43)
-        watch.refresh(30)
-        node = make()
-        node.registry.register(GpuCollector(watch))
-        for rank, uuid in enumerate(fake.uuids):
-            labels = {"job_name": "train", "rank": rank}
-            for name, value in RANK_GAUGES.items():
-                node.export(name, value, **labels)
-            for name in RANK_COUNTERS:
-                node.export(f"{name}_total", 0, **labels)
-            node.export("last_seen_timestamp_seconds", time.time(), **labels)
-            node.export("asserts_total", 0, **labels, kind="check")
-            node.export("rank_gpu_info", 1, **labels, UUID=uuid)
-        node.incident("train", "class_target", "culprit", "node-a:19711")
-        node.export("last_assert_timestamp_seconds", time.time(), job_name="train", daemon="node-a:19711")
-        node.export("last_skip_timestamp_seconds", time.time(), job_name="train", daemon="node-a:19711")
-        node.export("incidents_total", 1, family="class_target")
-        node.export("replays_total", 1, verdict="reproduced")
-        node.export("store_bytes", 1 << 20)
-        node.export("store_limit_bytes", 1 << 30)
-        node.export("store_incidents", 1)
-        node.export("store_errors_total", 0)
-        node.export("build_info", 1, version="0.1.0")
-        yield node.address
-        watch.stop()
+    """The metrics address of a daemon with two GPUs, a job that has failed, and one with a rank on each GPU."""
+    folder = tmp_path_factory.mktemp("node")
+    with FakeNvml(folder / "nvml").loaded() as nvml, Node(folder) as node:
+        nvml.xid(0, 43)
+        node.failed_job(name="failed", gpus=nvml.uuids)
+        for rank in node.job(gpus=nvml.uuids).ranks:
+            rank.steps(5, gradient_norm=1.5, learning_rate=0.001, step_seconds=0.2, data_wait_seconds=0.01)
+            rank.send(asserts=[v1.Assert(number=1, kind="check", time=time.time(), skipped=1)])
+        yield node.daemon.metrics_address

@@ -1,0 +1,142 @@
+import pytest
+
+from lastgood.relay.stall import Probe, is_working
+from lastgood_daemon.cli.sources import merge
+from lastgood_daemon.incidents.assessment import JobEnd, assess, assess_stall
+from lastgood_daemon.incidents.replays import Replay, gpu_comparison, next_replay
+from tests.daemon.fakes import PASSES, error, fails, report
+
+FAILED, CANCELLED = JobEnd(1), JobEnd(143, cancelled=True)
+ASSERT, LOST, TIMEOUT = error("unknown_assert", on_device=True), error(peer_lost=True), error("collective_timeout")
+TERMINATED, KILLED = {"how": "terminated"}, {"how": "killed"}
+IN_COLLECTIVE = '  File "/lib/torch/distributed/distributed_c10d.py", line 9 in barrier'
+IN_SCRIPT = '  File "/train.py", line 9 in train_and_evaluate'
+
+
+def weigh(endings, end=FAILED, non_finite=(), **changes):
+    """Rank N ends 30 s after rank N - 1."""
+    reports = [report(rank, ending, time=30.0 * rank, **changes) for rank, ending in enumerate(endings)]
+    found = assess(list(non_finite), reports, end)
+    return found and (found.family, found.role, found.rank)
+
+
+@pytest.mark.parametrize(
+    ("endings", "expected"),
+    [
+        ([LOST, ASSERT], ("unknown_assert", "culprit", 1)),
+        ([ASSERT, KILLED], ("unknown_assert", "culprit", 0)),
+        ([TIMEOUT, {"how": "fatal_signal"}], ("collective_timeout", "suspect", 1)),
+        ([{"how": "fatal_signal"}, LOST], ("crash", "culprit", 0)),
+        ([error("out_of_memory"), TERMINATED], ("out_of_memory", "culprit", 0)),
+        ([{"how": "out_of_memory"}, KILLED], ("out_of_memory", "culprit", 0)),
+        ([KILLED, LOST], ("killed", "culprit", 0)),
+        ([LOST, KILLED], ("killed", "culprit", 1)),
+    ],
+)
+def test_the_culprit_is_told_from_its_victims(endings, expected):
+    assert weigh(endings) == expected
+
+
+@pytest.mark.parametrize(
+    ("endings", "end"),
+    [
+        ([{"how": "exited"}] * 2, JobEnd(0)),
+        ([error(), LOST], FAILED),
+        ([error(), KILLED], FAILED),
+        ([error(), TIMEOUT], FAILED),
+        ([error(how="interrupted"), LOST], FAILED),
+        ([TERMINATED, KILLED], FAILED),
+        ([KILLED, KILLED], CANCELLED),
+        ([TERMINATED, LOST], CANCELLED),
+    ],
+)
+def test_bugs_interrupts_and_cancelled_jobs_make_no_incident(endings, end):
+    assert weigh(endings, end) is None
+
+
+def test_a_node_whose_ranks_all_wait_for_another_holds_only_victims():
+    assert weigh([LOST, LOST], world_size=4) == ("peer_lost", "victim", None)
+    assert weigh([TIMEOUT, TIMEOUT], world_size=4) == ("collective_timeout", "victim", None)
+
+
+def test_the_output_names_an_assert_that_the_error_does_not():
+    end = JobEnd(1, finding={"family": "index_range", "is_assert": True, "rank": 1})
+    assert weigh([ASSERT, ASSERT], end) == ("index_range", "culprit", 1)
+
+
+def test_only_a_ranks_own_loss_points_at_it():
+    gradients = [report(rank, what="gradient") for rank in (0, 1)]
+    assert weigh([], non_finite=gradients) == ("non_finite", "suspect", None)
+    assert weigh([], non_finite=[gradients[0], report(1)]) == ("non_finite", "culprit", 1)
+
+
+@pytest.mark.parametrize(
+    ("stacks", "world_size", "expected"),
+    [
+        ([IN_COLLECTIVE, IN_SCRIPT], 2, ("culprit", 1)),
+        ([IN_COLLECTIVE, IN_COLLECTIVE], 2, ("suspect", None)),
+        ([IN_COLLECTIVE, IN_COLLECTIVE], 4, ("victim", None)),
+        ([IN_SCRIPT, IN_SCRIPT], 2, None),
+    ],
+)
+def test_the_rank_that_waits_for_nobody_holds_the_others_up(stacks, world_size, expected):
+    found = assess_stall([report(n, stack=s, in_pass=False, world_size=world_size) for n, s in enumerate(stacks)])
+    assert (found and (found.role, found.rank)) == expected
+
+
+@pytest.mark.parametrize(
+    ("stack", "cpu_seconds", "io_bytes", "expected"),
+    [
+        (IN_SCRIPT, 0, 0, False),
+        (IN_SCRIPT, 9, 0, True),
+        (IN_SCRIPT, 0, 10**8, True),
+        (IN_COLLECTIVE, 9, 0, False),
+        ('  File "/train.py", line 9 in run_validation', 0, 0, True),
+        ('  File "/lib/torch/_inductor/compile_fx.py", line 9 in wait', 0, 0, True),
+    ],
+)
+def test_work_between_steps_is_no_stall(stack, cpu_seconds, io_bytes, expected):
+    assert is_working(Probe(0, stack, 0, 0), Probe(10, stack, cpu_seconds, io_bytes)) == expected
+
+
+def play(results, doubted=()):
+    suspects, done = [report(rank, gpu_uuid=f"GPU-{rank}") for rank in (0, 1)], []
+    while replay := next_replay(suspects, done, ["GPU-0", "GPU-1"], set(doubted)):
+        done.append((replay, results(replay)))
+    return [(replay.report["rank"], replay.gpu, replay.rerun) for replay, _ in done], gpu_comparison(done)
+
+
+def test_replays_stop_at_the_first_suspect_that_fails():
+    assert play(lambda _: fails()) == ([(0, "GPU-0", False)], None)
+
+
+def test_a_fault_that_does_not_reproduce_gets_each_suspect_a_rerun_and_a_second_gpu():
+    order, comparison = play(lambda _: PASSES)
+    assert order == [(0, "GPU-0", False), (1, "GPU-1", False), (0, "GPU-0", True), (0, "GPU-1", False)]
+    assert comparison == {"gpu": "GPU-1", "verdict": "not_reproduced", "fails_only_on_own_gpu": False}
+
+
+def test_a_doubted_gpu_is_never_the_second_one():
+    assert play(lambda _: fails(), doubted=["GPU-0", "GPU-1"]) == ([(0, "GPU-0", False)], None)
+
+
+def test_a_second_gpu_that_could_not_replay_shows_nothing():
+    own = report(gpu_uuid="GPU-0")
+    done = [(Replay(own, "GPU-0"), fails()), (Replay(own, "GPU-1", second_gpu=True), {"verdict": "not_replayed"})]
+    assert not gpu_comparison(done)["fails_only_on_own_gpu"]
+
+
+def test_nodes_merge_by_job_restart_and_time():
+    def entry(name, host, time, role="victim", restart=0):
+        return {
+            "id": name,
+            "host": host,
+            "time": time,
+            "role": role,
+            "restart": restart,
+            "job": "j",
+            "verdict": "pending",
+        }
+
+    entries = [entry("a", "x", 0), entry("b", "y", 5, "culprit"), entry("c", "z", 9, restart=1), entry("d", "z", 9000)]
+    assert [(e["id"], len(e["nodes"])) for e in merge(entries)] == [("d", 1), ("c", 1), ("b", 2)]
