@@ -34,7 +34,10 @@ def legend(names: Sequence[tuple[Line, str]]) -> str:
 
 
 def _label(value: float) -> str:
-    return f"{value:.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}".replace("e+", "e").replace("e-0", "e-")
+    if 100 <= abs(value) < 1e6:
+        return f"{value:.0f}"
+    text = f"{value:.3g}" if value == 0 or 0.01 <= abs(value) < 100 else f"{value:.1e}"
+    return text.replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
 def _thinned(points: list[Point]) -> list[Point]:

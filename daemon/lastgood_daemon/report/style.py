@@ -28,13 +28,13 @@ pre { margin: 6px 0; padding: 10px 12px; border-radius: 6px; background: var(--p
   text-align: right; user-select: none; }
 .source .hit { background: var(--bad-tint); box-shadow: inset 3px 0 var(--bad); }
 .source + h3 { margin-top: 14px; }
-.cards, .charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(min(100%, 240px), 1fr)); }
+.cards, .charts { display: grid; gap: 12px; grid-template-columns: repeat(auto-fit, minmax(min(100%, 300px), 1fr)); }
 .charts { grid-template-columns: repeat(auto-fit, minmax(min(100%, 250px), 1fr)); }
 .card { padding: 10px 12px; border-top: 3px solid var(--good); border-radius: 6px; background: var(--panel); }
 .card.bad { border-color: var(--bad); }
 .figures { display: flex; flex-wrap: wrap; gap: 8px 14px; margin-top: 8px; }
 figure { margin: 0; }
-.figures figure { flex: 1 1 130px; min-width: 0; }
+.figures figure { flex: 1 1 146px; min-width: 0; }
 figcaption strong { color: var(--bad); }
 .picture { position: relative; max-width: 220px; }
 .picture img { display: block; width: 100%; image-rendering: pixelated; outline: 1px solid var(--edge); }

@@ -444,3 +444,5 @@ class Tracer:
         self.files = list(dict.fromkeys(paths))
         if flow and self._validity:
             self.made_by, self.problem = self._validity.culprit(flow.sample), flow.problem
+        if self.made_by and self.made_by["file"]:
+            self.made_by["source"] = places.source_around(self.made_by["file"], self.made_by["line"], reach=2)
