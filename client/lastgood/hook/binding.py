@@ -23,7 +23,7 @@ def _frames_on_stack() -> set[tuple[int, Any]]:
 
 def _fetches_ahead(pass_: Pass, waiting: list[Fetch]) -> bool:
     """Several batches before a pass's first step: is that look-ahead, or did the loop skip some?"""
-    if pass_.held:
+    if pass_.held or (pass_.ended and waiting[0].is_alive):  # the latter is `list(loader)`
         return True
     if len(set(pass_.callers)) == 1 and pass_.callers[0][:2] in _frames_on_stack():
         return False  # the training loop's own `for`
@@ -90,6 +90,9 @@ class Binder:
     def _take(self, chosen: Fetch) -> list[Fetch]:
         """A loop over `zip(a, b)` has one batch of each loader in its step."""
         source = chosen.pass_.source
+        if not chosen.pass_.bound and not chosen.pass_.is_over:
+            before = self.pending[: self.pending.index(chosen)]  # `next(iter(loader))`, to look at a batch
+            self.drop([fetch for fetch in before if fetch.pass_.is_over and not fetch.pass_.bound])
         others = {fetch.pass_: None for fetch in self.pending if fetch.fresh and fetch.pass_.source is not source}
         taken = [chosen, *(self.next_up(pass_) for pass_ in others if not pass_.ended)]
         for fetch in taken:

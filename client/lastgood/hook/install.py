@@ -47,6 +47,10 @@ class _Starter:
         elif self.recorder is not None:
             getattr(self.recorder, method)(*arguments)
 
+    def giving_up(self, *arguments: Any) -> None:
+        if boundary.listener is self.recorder:
+            boundary("giving_up", *arguments)
+
     def forked(self) -> None:
         """A forked child may be a rank of its own, or a loader worker, which will say so."""
         if self.recorder and self.recorder.is_open:
@@ -63,7 +67,8 @@ def install(cwd: str, variables: dict[str, str], overrides: dict[str, Any]) -> N
     starter = _Starter(cwd, variables, overrides)
     model.install()
     loaders.install()
-    exits.install(functools.partial(starter.tell, "failed"), functools.partial(starter.tell, "exiting"))
+    failed, exiting = (functools.partial(starter.tell, event) for event in ("failed", "exiting"))
+    exits.install(failed, exiting, starter.giving_up)
     os.register_at_fork(after_in_child=starter.forked)
     api.dispatch = dispatch
     boundary.listener = starter

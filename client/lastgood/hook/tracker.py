@@ -10,13 +10,15 @@ import torch
 
 from lastgood.hook import torch_private
 from lastgood.hook.binding import Binder
-from lastgood.hook.ending import mark_as_loader_error
+from lastgood.hook.ending import describe_error, mark_as_loader_error
 from lastgood.hook.models import Models
 from lastgood.hook.sources import INPUTS, LOADER, MARKED, Fetch, Pass, Source, loader_key, sampler_epoch
+from lastgood.hook.suspect_losses import suspect_losses
 
 MAX_PENDING = 128
 _MAX_BACKWARDS_PER_BATCH = 32
 _MAX_SOURCES = 4096
+_PROGRESS_BARS = ("tqdm.", "rich.", "fastprogress.")  # generators that never fetch ahead
 
 
 @dataclass(eq=False)
@@ -75,6 +77,8 @@ class StepTracker:
 
     def before_fetch(self, pass_: Pass, caller: FrameType) -> Any:
         if not pass_.bound and len(pass_.callers) < 2:
+            while caller.f_back and caller.f_globals.get("__name__", "").startswith(_PROGRESS_BARS):
+                caller = caller.f_back
             pass_.callers.append((id(caller), caller.f_code, caller.f_lasti))
         step = self.step
         finished = step and (step.backwards or not step.training or pass_.at_fetch)
@@ -205,6 +209,16 @@ class StepTracker:
         if self.step:
             self.step.backwards += 1
             self.gradients_known(self.step)
+
+    def giving_up(self, frames: list[FrameType], error: BaseException | None) -> None:
+        """A script that stops at a NaN loss never calls backward, so its loss is looked for in its variables."""
+        step, described = self.step, error and describe_error(error)
+        if step is None or step.backwards or (described and (described["family"] or described["on_device"])):
+            return
+        self.loss_known(step)
+        for loss in suspect_losses(frames):
+            step.loss = loss
+            self.loss_known(step)
 
     def optimizer_created(self, optimizer: torch.optim.Optimizer) -> None:
         self.models.add_optimizer(optimizer)

@@ -1,5 +1,6 @@
 """Confirms a recorded fault, then has it diagnosed. Runs in a relay or in `lastgood replay`, and needs no torch."""
 
+import os
 import signal
 import time
 from collections.abc import Mapping
@@ -45,7 +46,11 @@ def why_not(result: Json, launcher: Launcher, time_limit: float, goal: str) -> s
         limit = f"the time limit of {time_limit:.0f} s was reached"
         return {"time": limit, "memory": "the memory limit was reached"}.get(result["ended_by"], "it was cancelled")
     if error := result.get("error"):
-        return f"the script raised {error['type']} before {goal}: {error['message'][:200]}"
+        place = error.get("place") or {}
+        at = f" at {os.path.basename(place['file'])}:{place['line']}" if place.get("file") else ""
+        return f"the script raised {error['type']}{at} before {goal}: {error['message'][:200]}"
+    if -(result["exit_code"] or 0) in _FATAL_SIGNALS:
+        return f"the process died of {signal.Signals(-result['exit_code']).name} before {goal}"
     output = launcher.output().decode(errors="replace").strip() if result["exit_code"] else ""
     last_line = output.rpartition("\n")[2][:200]
     return f"the script ended before {goal}" + (f": {last_line}" if last_line else "")
@@ -200,14 +205,15 @@ class Driver:
         result: Json = {}
         for _ in range(_MAX_TRIAL_PROCESSES):
             before = (len(result.get("outcomes", [])), result.get("fails_by"))
-            resumed = {key: value for key, value in result.items() if key not in ("script_ended", "started")}
-            result = {**result, **self._run(max(1, deadline - time.monotonic()), resume=resumed)}
+            resumed = {key: value for key, value in result.items() if key not in ("script_ended", "started", "error")}
+            result = {**resumed, **self._run(max(1, deadline - time.monotonic()), resume=resumed)}
             stuck = before == (len(result.get("outcomes", [])), result.get("fails_by"))
             if result.get("done") or stuck or result["ended_by"] != "exit" or "problem" in result:
                 break
         unknown = result.get("unknown", [])
         if not result.get("done"):
-            unknown.append(f"the rest: the trials stopped because {self._why_not(result)}")
+            reason = why_not(result, self._launcher, 3 * self.time_limit, "they were done")
+            unknown.append(f"the rest: the trials stopped because {reason}")
         elif result.get("no_violation"):
             unknown.append("the op and its values: no op that lastgood checks was given a bad value")
         return {

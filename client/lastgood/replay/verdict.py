@@ -52,7 +52,8 @@ def judge(result: Json, jobs_family: str | None) -> Json | None:
 
 def differences(result: Json) -> list[str]:
     found = [
-        f"the loss of step {loss['step']} was {loss['recorded']:.6g} in the job and {float(loss['replayed']):.6g} in the replay"
+        f"the loss of step {loss['step']} was {loss['recorded']:.6g} in the job "
+        f"and {float(loss['replayed']):.6g} in the replay"
         for loss in result.get("losses", [])
         if not loss["same"]
     ][-1:]

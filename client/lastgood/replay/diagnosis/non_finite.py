@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from lastgood.documents import Json
-from lastgood.hook.torch_private import local_part
 from lastgood.places import Place
 from lastgood.replay.diagnosis.torch_private import storage_id
+from lastgood.replay.inside.state import readable_part
 
 UNINITIALISED = ("empty", "new_empty", "resize", "set_", "_resize_output", "_efficientzerotensor")
 _MAX_PATH = 12
@@ -40,7 +40,7 @@ def flatten(values: Iterable[Any]) -> list[Any]:
 
 
 def float_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
-    local = (local_part(value) for value in flatten(values) if isinstance(value, torch.Tensor))
+    local = (readable_part(value) for value in flatten(values) if isinstance(value, torch.Tensor))
     return [
         t for t in local if t is not None and (t.is_floating_point() or t.is_complex()) and t.numel() and not t.is_meta
     ]
@@ -84,7 +84,7 @@ class Trails:
         self._trails.pop(storage_id(tensor), None)
 
     def inherited(self, inputs: list[torch.Tensor], scalars: list[Any], where: Json) -> list[tuple[Trail, bool]]:
-        """For each non-finite input, its trail and whether it holds a NaN. Call it before an op that writes in place."""
+        """For each non-finite input, its trail and whether it holds a NaN. Call it before an in-place op."""
         found = [(DELIBERATE, math.isnan(x)) for x in scalars if isinstance(x, float) and not math.isfinite(x)]
         for tensor in inputs:
             if not is_finite(tensor):

@@ -208,14 +208,10 @@ class Trials(Player):
         if not self._has_baseline and not cue.non_finite and "first_non_finite" not in self.result:
             self._note_trail(*tensors)
         super().went_non_finite(cue, what)
-        if (
-            not self._has_baseline
-            and self.plan["last_step"] == self.plan["failing_step"]
-            and self.plan["by_non_finite"]
-        ):
-            if self.reruns or cue.step is self.failing:
-                self.save(fails_by="non_finite")
-                self._end_baseline()
+        is_the_fault = self.plan["by_non_finite"] and self.plan["last_step"] == self.plan["failing_step"]
+        if not self._has_baseline and is_the_fault and (self.reruns or cue.step is self.failing):
+            self.save(fails_by="non_finite")
+            self._end_baseline()
 
     def _end_baseline(self) -> None:
         self.guard.follows_non_finite = False
@@ -257,6 +253,6 @@ class Trials(Player):
             self.loss_known(self.step)
         if self._is_current(cue):
             self._conclude(self._outcome(cue) or None)
-        elif not self._has_baseline:
-            self.finish(done=True, no_violation=True, error=error)
-        self.finish()
+        elif not self._has_baseline and cue.step and self._is_guarded(cue, self.steps) and error["family"]:
+            self.finish(done=True, no_violation=True)
+        self.finish(error=error)

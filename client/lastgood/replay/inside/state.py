@@ -9,15 +9,22 @@ import torch
 from lastgood.documents import Json
 from lastgood.hook import statistics
 from lastgood.hook.models import Models
+from lastgood.hook.structure import tensors_in
 from lastgood.hook.torch_private import local_part
+
+
+def readable_part(tensor: torch.Tensor) -> torch.Tensor | None:
+    """FSDP frees a tensor's memory and leaves its shape, and touching that kills the process."""
+    local = local_part(tensor)
+    return None if local is None or (local.numel() and not local.untyped_storage().nbytes()) else local
 
 
 def _assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Through `.data`, so that a graph which spans several steps does not see a changed version."""
-    target = local_part(tensor.data)
+    target = readable_part(tensor)
     if target is not None and target.shape == value.shape:
         with torch.inference_mode(target.is_inference()), torch.no_grad():
-            target.copy_(value)
+            target.data.copy_(value)
 
 
 class WeightLoader:
@@ -77,13 +84,18 @@ class Snapshot:
         self._optimizers: list[tuple[torch.optim.Optimizer, dict[Any, Any]]] = []
 
     def add_new(self, models: Models) -> "Snapshot":
-        for tensor in _state_tensors(models):
-            if id(tensor) not in self._values and (local := local_part(tensor)) is not None:
-                self._values[id(tensor)] = tensor, local.detach().to("cpu", copy=True)
+        self._add(_state_tensors(models))
         return self
+
+    def _add(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if id(tensor) not in self._values and (local := readable_part(tensor)) is not None:
+                self._values[id(tensor)] = tensor, local.detach().to("cpu", copy=True)
 
     def add_optimizers(self, models: Models) -> "Snapshot":
         self._optimizers = [(optimizer, _copy_state(optimizer.state)) for optimizer in models.optimizers().values()]
+        for _, state in self._optimizers:
+            self._add(_tensors_of(state))
         return self
 
     def restore(self) -> None:
@@ -94,9 +106,15 @@ class Snapshot:
             optimizer.state.update(_copy_state(state))
 
 
+def _tensors_of(state: dict[Any, Any]) -> list[torch.Tensor]:
+    return [tensor for values in state.values() for tensor in tensors_in(values)]
+
+
 def _copy_state(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The tensors are shared, and restored in place: a DTensor cannot be copied while dispatch is off."""
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in _tensors_of(state)}
     with torch.inference_mode(False):
-        return {parameter: copy.deepcopy(values) for parameter, values in state.items()}
+        return {parameter: copy.deepcopy(values, shared) for parameter, values in state.items()}
 
 
 def clear_gradients(models: Models) -> None:
@@ -105,5 +123,5 @@ def clear_gradients(models: Models) -> None:
 
 
 def non_finite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    local = (local_part(tensor) for tensor in tensors)
+    local = (readable_part(tensor) for tensor in tensors)
     return [tensor for tensor in local if tensor is not None and not statistics.all_finite([tensor])]
