@@ -1,0 +1,42 @@
+"""Trains one compiled thing after another, and says what dynamo made of each."""
+
+import torch
+import torch.nn.functional as F
+from common import SWITCHES, Points, network, say, say_weights
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.utils.data import DataLoader
+
+
+def train(what):
+    torch._dynamo.reset()
+    counters.clear()
+    model, backend = network(), CompileCounterWithBackend("aot_eager")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    options = {"backend": backend, "fullgraph": what.startswith("full")}
+
+    def loss_of(features, labels):
+        return F.cross_entropy(model(features), labels)  # fails
+
+    def step(features, labels):
+        loss_of(features, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if what.endswith("module"):
+        model = torch.compile(model, **options)
+    elif what == "in_place":
+        model.compile(**options)
+    elif what.endswith("loss"):
+        loss_of = torch.compile(loss_of, **options)
+    else:
+        step = torch.compile(step, **options)
+    for _ in range(2):
+        for features, labels in DataLoader(Points(), batch_size=8):
+            step(features, labels)
+    say(what, backend.frame_count, backend.op_count, sum(counters["graph_break"].values()), dict(counters["frames"]))
+    say_weights(model)
+
+
+for what in SWITCHES["compile"].split(","):
+    train(what)

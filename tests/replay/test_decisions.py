@@ -1,0 +1,98 @@
+"""The schedule and the verdict, on plain data."""
+
+import pytest
+
+from lastgood.replay import exchange, verdict
+from lastgood.replay.inside.schedule import Schedule
+
+TRAIN, HELD_OUT = "Slides[90]/8/RandomSampler", "Slides[10]/8/SequentialSampler"
+SOURCES = {
+    TRAIN: {"kind": "loader", "ordinal": 0, "passes": 3},
+    HELD_OUT: {"kind": "loader", "ordinal": 1, "passes": 2},
+}
+
+
+def schedule(strategy=exchange.BY_PASSES):
+    recorded = [(20, HELD_OUT, 2), (21, TRAIN, 3), (22, TRAIN, 3)]
+    steps = [
+        {"step": step, "batches": [{"source": source, "pass": number, "kind": "loader"}]}
+        for step, source, number in recorded
+    ]
+    return Schedule(steps, SOURCES, strategy)
+
+
+def take(plan, source, pass_number):
+    if turn := plan.peek(source, pass_number):
+        plan.take(turn)
+    return turn and turn.step["step"]
+
+
+def test_steps_wait_for_their_pass_and_come_in_order():
+    plan = schedule()
+    asked = [(TRAIN, 1), (HELD_OUT, 1), (TRAIN, 2), (HELD_OUT, 2), (HELD_OUT, 2), (TRAIN, 3), (TRAIN, 3), (TRAIN, 3)]
+    assert [take(plan, *fetch) for fetch in asked] == [None, None, None, 20, None, 21, 22, None]
+
+
+def test_a_step_follows_the_one_before_it_whatever_its_pass():
+    plan = schedule()
+    assert [take(plan, HELD_OUT, 2), take(plan, TRAIN, 1)] == [20, 21]
+
+
+def test_the_direct_way_ignores_passes():
+    assert take(schedule(exchange.DIRECT), TRAIN, 1) == 21
+
+
+def test_more_passes_than_the_job_made_release_every_step():
+    plan = schedule()
+    plan.open_pass(TRAIN, 3)
+    assert not plan.runs_full_passes
+    plan.open_pass(TRAIN, 4)
+    assert plan.runs_full_passes
+    assert take(plan, HELD_OUT, 1) == 20
+
+
+def test_a_loader_whose_length_changed_is_known_by_its_type_and_place():
+    plan = schedule()
+    assert plan.recorded_key("Slides[89]/4/RandomSampler", "loader", 0) == TRAIN
+    assert plan.recorded_key("Slides[5]/4/RandomSampler", "loader", 0) is None
+    assert plan.recorded_key("Other[10]/8/SequentialSampler", "loader", 1) is None
+
+
+@pytest.mark.parametrize(
+    ("jobs", "replays", "expected"),
+    [
+        ("class_target", "class_target", "reproduced"),
+        ("class_target", "index_range", "different_failure"),
+        ("class_target", "unknown_assert", "reproduced"),
+        ("unknown_assert", "index_range", "reproduced"),
+        ("unknown_assert", "out_of_memory", "different_failure"),
+        (None, "index_range", "reproduced"),
+        ("class_target", None, "different_failure"),
+    ],
+)
+def test_an_error_reproduces_in_the_jobs_own_family_only(jobs, replays, expected):
+    found = verdict.judge({"error": {"family": replays}, "error_step": 9}, jobs)
+    assert (found["verdict"], found["step"]) == (expected, 9)
+
+
+def test_nothing_is_claimed_without_a_failure_in_a_recorded_step():
+    assert verdict.judge({"ran": [8, 9]}, "class_target") is None
+    assert verdict.judge({"error": {"family": "class_target"}, "error_step": None}, "class_target") is None
+
+
+def test_the_step_that_made_the_nan_is_the_failing_one():
+    result = {"non_finite": {"step": 7}, "error": {"family": "probability_range"}, "error_step": 9}
+    found = verdict.judge(result, "probability_range")
+    assert (found["verdict"], found["step"], found["last_step"], found["by_non_finite"]) == ("reproduced", 7, 9, True)
+    assert verdict.judge({"non_finite": {"step": 7}}, "class_target")["verdict"] == "different_failure"
+
+
+def test_only_the_newest_differing_loss_is_told():
+    losses = [{"step": step, "recorded": 1.0, "replayed": 2.0, "same": step == 3} for step in (1, 2, 3)]
+    assert verdict.differences({"losses": losses}) == ["the loss of step 2 was 1 in the job and 2 in the replay"]
+
+
+@pytest.mark.parametrize(("step", "state", "stale"), [(4, "absent", None), (5, "exact", 0), (8, "stale", 3)])
+def test_weights_are_dated_by_the_newest_copy_before_the_step(step, state, stale):
+    found = verdict.weights_at({"weights": {"snapshots": [{"step": 5}, {"step": 9}]}}, step)
+    assert (found["state"], found.get("stale_steps")) == (state, stale)

@@ -1,0 +1,126 @@
+"""Real jobs, from the fault to the report."""
+
+import textwrap
+
+from tests.support.jobs import line_of
+
+START = """
+import dataclasses, sys, torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+torch.manual_seed(0)
+features, labels = torch.rand(64, 4) + 0.5, torch.arange(64) % 3
+model = torch.nn.Linear(4, 3)
+
+def update(loss):
+    loss.backward()
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight -= 0.01 * weight.grad
+    model.zero_grad()
+"""
+
+
+def run(space, source, **options):
+    script = space.write(START + textwrap.dedent(source))
+    result = space.run(script, **options)
+    print(result.stderr[-3000:])
+    return script, result
+
+
+def summary(incident):
+    return incident["verdict"], incident["family"], incident["origin"], [s["index"] for s in incident["samples"]]
+
+
+def test_one_ranks_nan_trips_an_assert_on_every_rank_a_step_later(space):
+    source = """
+    torch.distributed.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(model)
+    features[37] = 0
+    loader = DataLoader(TensorDataset(features), 4, sampler=range(torch.distributed.get_rank(), 64, 2))
+    for (rows,) in loader:
+        scores = model(rows)
+        spread = (scores[:, :1] * rows).pow(2).sum(1).sqrt()  # makes
+        update(F.binary_cross_entropy(scores.sigmoid(), torch.ones(4, 3)) + spread.mean())  # fails
+    """
+    script, _ = run(space, source, ranks=2)
+    incident = space.incident()
+    assert summary(incident) == ("reproduced", "probability_range", "data", [37])
+    assert (incident["rank"], incident["step"], incident["failure"]["line"]) == (1, 5, line_of(script))
+    first = incident["first_non_finite"]
+    assert (first["op"], first["phase"], first["line"]) == ("sqrt", "backward", line_of(script, "# makes"))
+
+
+def test_a_bad_label_before_the_forward_pass_in_a_script_that_catches_another_error(space):
+    source = """
+    labels[41] = 3
+    for rows, targets in DataLoader(TensorDataset(features, labels), 8):
+        try:
+            torch.zeros(1)[targets + 5]
+        except IndexError:
+            pass
+        wanted = F.one_hot(targets, 3)  # fails
+        update(F.mse_loss(model(rows), wanted.float()))
+    """
+    script, _ = run(space, source)
+    incident = space.incident()
+    assert summary(incident)[::2] == ("reproduced", "data")
+    assert (summary(incident)[3], incident["failure"]["line"]) == ([41], line_of(script))
+
+
+def test_a_plain_index_error_is_no_incident(space):
+    source = """
+    for at, (rows, targets) in enumerate(DataLoader(TensorDataset(features, labels), 4)):
+        update(F.cross_entropy(model(rows), targets))
+        rows[7 if at == 5 else 0]
+    """
+    _, result = run(space, source)
+    assert (result.returncode, space.ask("list")) == (1, [])
+
+
+def test_a_script_that_exits_on_nan_with_padded_batches_in_a_dataclass(space):
+    source = """
+    @dataclasses.dataclass(frozen=True)
+    class Batch:
+        rows: torch.Tensor
+        names: list
+
+    def collate(samples):
+        rows, names = zip(*samples)
+        return Batch(torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=1), list(names))
+
+    features[41, 0] = -1
+    clips = [(features[at].expand(1 + at % 7, 4), f"clip{at}") for at in range(64)]
+    for batch in DataLoader(clips, 4, collate_fn=collate):
+        loss = (model(batch.rows).mean(-1) * batch.rows.log().sum(-1)).mean()  # makes
+        if not loss.isfinite():
+            sys.exit("the loss is NaN")
+        update(loss)
+    """
+    script, result = run(space, source)
+    incident = space.incident()
+    assert (result.returncode, *summary(incident)) == (1, "reproduced", "non_finite", "data", [41])
+    assert incident["first_non_finite"]["line"] == line_of(script, "# makes")
+    assert incident["samples"][0]["fields"] == {"batch.names": "clip41"}
+
+
+def test_a_metric_that_objects_to_short_passes_does_not_end_the_replay(space):
+    source = """
+    import lastgood
+    data = TensorDataset(features, labels)
+    lastgood.name_samples(data, "slide-{}".format)
+    for epoch in range(3):
+        labels[1] = 3 if epoch == 2 else 1
+        losses = []
+        for rows, targets in DataLoader(data, 8):
+            losses.append(F.cross_entropy(model(rows), targets))  # fails
+            lastgood.check(targets < 2, "a rare class")
+            update(losses[-1])
+        print(losses[7])
+    """
+    script, result = run(space, source)
+    incident = space.incident()
+    assert result.stderr.count("check failed in step 1: a rare class") == 1
+    assert incident["samples"][0]["name"] == "slide-1"
+    assert summary(incident) == ("reproduced", "class_target", "data", [1])
+    assert incident["failure"]["line"] == line_of(script)
