@@ -1,8 +1,10 @@
 """JSON documents on disk: strict, bounded and written atomically."""
 
+import contextlib
 import json
 import math
 import os
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +40,22 @@ def decode(text: str | bytes, what: str) -> Json:
     return value
 
 
+def is_deeper_than(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        parts = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        level = [item for part in parts for item in part]
+    return bool(level)
+
+
 def read(path: Path) -> Json:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size > MAX_DOCUMENT_BYTES:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode):  # a pipe or a device would never end
+            raise LastgoodError(f"{path} is not a plain file")
+        if status.st_size > MAX_DOCUMENT_BYTES:
             raise LastgoodError(f"{path} is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB")
-        return decode(file.read(), str(path))
+        return decode(file.read(status.st_size), str(path))
 
 
 def read_if_there(path: Path) -> Json:
@@ -54,12 +67,17 @@ def read_if_there(path: Path) -> Json:
 
 def write(path: Path, value: Any, *, durable: bool = False, indent: int | None = None) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    with open(partial, "w") as file:
-        file.write(encode(value, indent))
-        if durable:
-            file.flush()
-            os.fsync(file.fileno())
-    os.replace(partial, path)
+    try:
+        with open(partial, "w") as file:
+            file.write(encode(value, indent))
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise
     if durable:
         sync(path.parent)
 

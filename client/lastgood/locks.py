@@ -2,18 +2,32 @@
 
 import fcntl
 import os
+import time
 from pathlib import Path
+
+_TRIES = 100
+
+
+def _take(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def acquire(path: Path) -> int | None:
     """Return the descriptor that holds the lock, or None if another process has it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    return descriptor
+    for _ in range(_TRIES):
+        if _take(descriptor, fcntl.LOCK_EX):
+            return descriptor
+        if not _take(descriptor, fcntl.LOCK_SH):
+            break
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # it has no owner: somebody is only looking, in `is_held`
+        time.sleep(0.002)
+    os.close(descriptor)
+    return None
 
 
 def is_held(path: Path) -> bool:
@@ -22,9 +36,6 @@ def is_held(path: Path) -> bool:
     except OSError:
         return False
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
+        return not _take(descriptor, fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
-    return False

@@ -4,13 +4,29 @@ import os
 from pathlib import Path
 
 
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the third, the state, on."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
 def start_time(pid: int) -> int | None:
     """In clock ticks since boot; None if the process is gone or a zombie."""
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state in "ZX" else int(fields[18])
+    fields = _status(pid)
+    return int(fields[19]) if fields and fields[0] not in "ZX" else None
+
+
+def is_stopped(pid: int, started: int | None) -> bool:
+    fields = _status(pid)
+    return fields[:1] == ["T"] and int(fields[19]) == started
+
+
+def wait_status(pid: int, started: int | None) -> int | None:
+    """How another's child ended. It can be read only until its parent has collected it."""
+    fields = _status(pid)
+    return int(fields[49]) if len(fields) > 49 and fields[0] == "Z" and int(fields[19]) == started else None
 
 
 def is_alive(pid: int, started: int | None) -> bool:

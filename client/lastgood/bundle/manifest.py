@@ -6,7 +6,7 @@ import os
 import re
 import time
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from lastgood import documents
 from lastgood.bundle.tensors import CHUNK
@@ -16,8 +16,9 @@ from lastgood.errors import LastgoodError
 FORMAT = 1
 MANIFEST = "manifest.json"
 MAX_FILES = 10_000
+MAX_DEPTH = 100
 
-ID_PATTERN = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,12}")
+ID_PATTERN = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4,12}", re.ASCII)
 _PATH_PATTERN = re.compile(r"(?:\w[\w.-]{0,99}/){0,4}\w[\w.-]{0,99}", re.ASCII)
 
 
@@ -39,7 +40,7 @@ def file_digest(path: Path) -> str:
 
 
 def check_path(path: str) -> str:
-    if not _PATH_PATTERN.fullmatch(path) or path == MANIFEST:
+    if not _PATH_PATTERN.fullmatch(path) or path.partition("/")[0] == MANIFEST:
         raise LastgoodError(f"{path[:200]!r} is not a path that a bundle may hold")
     return path
 
@@ -48,6 +49,8 @@ def validate(manifest: Json, what: str) -> Json:
     version = manifest.get("format")
     if isinstance(version, int) and version > FORMAT:
         raise LastgoodError(f"{what} has format {version}, and this lastgood reads up to {FORMAT}: upgrade lastgood")
+    if documents.is_deeper_than(manifest, MAX_DEPTH):
+        raise LastgoodError(f"{what} is damaged: its manifest is nested more than {MAX_DEPTH} deep")
     if version != FORMAT or manifest.get("checksum") != checksum(manifest):
         raise LastgoodError(f"{what} is damaged: its manifest does not match its checksum")
     files, incident = manifest.get("files"), manifest.get("incident")
@@ -58,7 +61,8 @@ def validate(manifest: Json, what: str) -> Json:
     if len(files) > MAX_FILES:
         raise LastgoodError(f"{what} lists more than {MAX_FILES} files")
     for path, entry in files.items():
-        check_path(path)
+        if any(str(folder) in files for folder in PurePosixPath(check_path(path)).parents):
+            raise LastgoodError(f"{what} is damaged: {path} lies inside another file")
         well_formed = isinstance(entry, dict) and isinstance(entry.get("sha256"), str)
         if not well_formed or not isinstance(entry.get("size"), int) or entry["size"] < 0:
             raise LastgoodError(f"{what} is damaged: {path} has no size or checksum")
@@ -99,7 +103,8 @@ class Bundle:
     def path(self, name: str) -> Path:
         """Where a listed file lies. Unlisted names and links that lead outside are refused."""
         path = self.folder / name
-        if name not in self.files or path.resolve() != self.folder.resolve() / name or not path.is_file():
+        inside = os.path.join(os.path.realpath(self.folder), name)
+        if name not in self.files or os.path.realpath(path) != inside or not os.path.isfile(path):
             raise LastgoodError(f"the bundle {self.folder} is damaged: {name[:200]} is missing or not a plain file")
         return path
 

@@ -1,10 +1,13 @@
 """Writes safetensors files as a stream. The library wants every tensor in memory, which a relay cannot afford."""
 
 import json
+import math
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
+from lastgood import documents
 from lastgood.errors import LastgoodError
 
 CHUNK = 1 << 20
@@ -39,6 +42,8 @@ def from_bytes(name: str, data: bytes) -> Source:
 
 
 def file_range(file: BinaryIO, offset: int, size: int) -> Iterator[bytes]:
+    if offset < 0 or size < 0 or offset + size > os.fstat(file.fileno()).st_size:
+        raise LastgoodError("a recorded tensor is cut short")
     file.seek(offset)
     while size > 0:
         chunk = file.read(min(size, CHUNK))
@@ -54,6 +59,8 @@ def stream(sources: Iterable[Source]) -> Iterator[bytes]:
     header, offset = {}, 0
     for source in ordered:
         dtype, shape = (DTYPES[source.dtype][0], source.shape) if source.dtype in DTYPES else ("U8", [source.size])
+        if source.dtype in DTYPES and math.prod(shape) * DTYPES[source.dtype][1] != source.size:
+            raise LastgoodError("a recorded tensor's size does not match its shape")
         header[source.name] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + source.size]}
         offset += source.size
     text = json.dumps(header).encode()
@@ -65,6 +72,16 @@ def stream(sources: Iterable[Source]) -> Iterator[bytes]:
 
 def index(file: BinaryIO) -> dict[str, tuple[int, int]]:
     """Each tensor's offset in the file, and its size."""
-    (length,) = struct.unpack("<Q", file.read(8))
-    spans = {name: entry["data_offsets"] for name, entry in json.loads(file.read(length)).items() if "dtype" in entry}
-    return {name: (8 + length + start, end - start) for name, (start, end) in spans.items()}
+    prefix, size = file.read(8), os.fstat(file.fileno()).st_size
+    start = 8 + int.from_bytes(prefix, "little")
+    if start > min(size, documents.MAX_DOCUMENT_BYTES):
+        raise LastgoodError("a tensor file is damaged: its header is cut short or too long")
+    header, spans = documents.decode(file.read(start - 8), "a tensor file's header"), {}
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        match entry:
+            case {"data_offsets": [int(first), int(end)]} if 0 <= first <= end <= size - start:
+                spans[name] = start + first, end - first
+            case _:
+                raise LastgoodError(f"a tensor file is damaged: {name[:100]!r} lies outside it")
+    return spans

@@ -68,7 +68,7 @@ class BundleWriter:
         self.files[new_name or name] = source.files[name]
 
     def commit(self, target: Path, incident: Json, recording: Json) -> Bundle:
-        for name in self.files:
+        for name in {*self.files, *(os.path.dirname(name) for name in self.files)}:
             documents.sync(self.folder / name)
         manifest = documents.strict(
             {"format": FORMAT, "incident": incident, "recording": recording, "files": self.files}

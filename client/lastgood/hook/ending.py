@@ -54,10 +54,10 @@ class Ending:
     def __init__(self, spool: Path) -> None:
         self._path = spool / layout.ENDING
         self._notes: Json = {}
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        self._files = [
-            os.open(spool / name, flags, 0o600) for name in (layout.FATAL_SIGNAL, layout.TERMINATED, layout.STACK)
-        ]
+        for name, size in layout.RESERVED_BYTES.items():
+            (spool / name).write_bytes(b" " * size)
+        self._files = [os.open(spool / name, os.O_WRONLY) for name in (layout.FATAL_SIGNAL, layout.TERMINATED)]
+        self._files.append(os.open(spool / layout.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
         fatal, terminated, stack = self._files
         # These handlers are written in C, so they run even while the main thread is stuck in a collective.
         if not faulthandler.is_enabled():
@@ -81,4 +81,5 @@ class Ending:
     def note(self, **notes: object) -> None:
         self._notes.update(notes)
         self._notes.setdefault("time", time.time())
-        documents.write(self._path, self._notes)
+        with open(self._path, "r+b", buffering=0) as file:  # notes only grow, so nothing of the older ones is left
+            file.write(documents.encode(self._notes).encode())

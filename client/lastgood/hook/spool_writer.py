@@ -1,5 +1,6 @@
 """The writing end of one rank's spool, and the rank's care for the relay that reads it."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ from lastgood.hook.window import Stored
 from lastgood.settings import Settings
 from lastgood.spool import layout
 from lastgood.spool.batch_files import to_json
-from lastgood.spool.relay_process import start_relay
+from lastgood.spool.relay_process import FrozenWatch, start_relay
 from lastgood.spool.ring import RingWriter
 
 _MAX_RELAY_STARTS = 5
@@ -35,6 +36,7 @@ class SpoolWriter:
         self._identity: Json = {}
         self._rng: tuple[bytes, int | None] = (b"", None)
         self._relays: list[subprocess.Popen[bytes]] = []
+        self._frozen_watch = FrozenWatch(self.folder)
         try:
             for name in (layout.BATCHES, layout.FREE):
                 (self.folder / name).mkdir()
@@ -66,6 +68,12 @@ class SpoolWriter:
             self._identity = described
             documents.write(self.folder / layout.IDENTITY, described)
 
+    def mark_stopped(self, reason: str) -> None:
+        """The file's name alone says it, and needs no room on a full file system."""
+        with contextlib.suppress(OSError):
+            (self.folder / layout.STOPPED).touch()
+            documents.write(self.folder / layout.STOPPED, {"reason": reason})
+
     def add_rng(self, state: bytes) -> int | None:
         if state != self._rng[0]:
             self._rng = state, self._rngs.append(state)
@@ -82,6 +90,15 @@ class SpoolWriter:
     def freeze(self, episode: int, reason: Json, batches: set[Stored]) -> Path:
         """Set the evidence aside as a spool of its own, which the relay removes once it is sealed."""
         partial = self.folder / f".{layout.FROZEN_PREFIX}{episode}"
+        try:
+            self._copy_into(partial, batches)
+            documents.write(partial / layout.FROZEN_REASON, {**reason, "episode": episode, "time": time.time()})
+        except OSError:
+            shutil.rmtree(partial, ignore_errors=True)  # it may have filled the room that loader workers need
+            raise
+        return partial.rename(self.folder / f"{layout.FROZEN_PREFIX}{episode}")
+
+    def _copy_into(self, partial: Path, batches: set[Stored]) -> None:
         (partial / layout.BATCHES).mkdir(parents=True)
         for name in (*layout.RINGS, layout.VALUES, layout.ARENA, layout.LOADERS, layout.WEIGHTS_LAYOUT):
             if (self.folder / name).exists():
@@ -92,8 +109,6 @@ class SpoolWriter:
                 os.link(self.folder / name, partial / name)
         for stored in batches:
             stored.frozen = True
-        documents.write(partial / layout.FROZEN_REASON, {**reason, "episode": episode, "time": time.time()})
-        return partial.rename(self.folder / f"{layout.FROZEN_PREFIX}{episode}")
 
     def _start_relay(self) -> None:
         if len(self._relays) < _MAX_RELAY_STARTS and (relay := start_relay(self.folder)):
@@ -102,9 +117,11 @@ class SpoolWriter:
     def look_after_relay(self) -> None:
         for relay in self._relays:
             relay.poll()
+        self._frozen_watch.look()
         if not locks.is_held(self.folder / layout.RELAY_LOCK):
-            warn_once("relay", "this rank's relay died and is being restarted; training goes on")
-            self._start_relay()
+            warn_once("relay", "this rank's relay died or froze, and is being restarted; training goes on")
+            with contextlib.suppress(OSError):  # out of processes or files, for now
+                self._start_relay()
         elif environment.RUN not in os.environ and (
             warning := documents.read_if_there(self.folder / layout.RELAY_WARNING)
         ):

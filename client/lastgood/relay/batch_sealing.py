@@ -15,6 +15,18 @@ from lastgood.errors import LastgoodError
 from lastgood.redaction import Redactor
 from lastgood.spool import batch_files, layout, sections
 
+# What reading a spool file raises if it is not as the hook wrote it.
+DAMAGE = (
+    LastgoodError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    struct.error,
+)
+
 
 def add_rng(writer: BundleWriter, name: str, packed: bytes | None) -> str | None:
     if not packed:
@@ -68,21 +80,25 @@ def _copy(writer: BundleWriter, spool: Path, record: Json, path: str, redactor: 
         built_rng = add_rng(
             writer, path.removeprefix("batches/").replace("/", "-") + "-built", section(header.pop("rng"))
         )
-    writer.add(f"{path}.json", [redactor.data(documents.encode(header).encode())])
+    writer.add(f"{path}.json", [documents.encode(redactor.contents(header)).encode()])
     lacks = [f"{entry['name']}: {entry['left_out']}" for entry in header["tensors"] if "left_out" in entry]
-    return {"path": path, "built_rng": built_rng, "lacks": [*lacks[:8], *filter(None, [header.get("lacks")])]}
+    lacks = [*lacks[:8], *filter(None, [header.get("lacks")])]
+    return {"path": path, "built_rng": built_rng, "lacks": list(map(redactor.text, lacks))}
 
 
 def add_batch(writer: BundleWriter, spool: Path, record: Json, path: str, redactor: Redactor) -> Json:
     """Returns its entry for the recording. A batch that cannot be read whole is left out, and the entry says why."""
-    entry = {key: record[key] for key in ("source", "kind", "pass", "position", "in_order")}
-    if not record["file"]:
+    entry = {key: record.get(key) for key in ("source", "kind", "pass", "position", "in_order")}
+    if not record.get("file"):
         return {**entry, "lacks": ["all of it: the spool could not be written"]}
     try:
         return {**entry, **_copy(writer, spool, record, path, redactor)}
     except FileNotFoundError:
-        return {**entry, "lacks": ["all of it: it had left the spool"]}
-    except (LastgoodError, KeyError, TypeError, IndexError, ValueError, struct.error) as error:
-        for suffix in ("safetensors", "pickle", "json"):
-            writer.remove(f"{path}.{suffix}")
-        return {**entry, "lacks": [f"all of it: its spool file is damaged ({error})"]}
+        why = "it had left the spool"
+    except OSError as error:
+        why = f"the state folder cannot hold it: {error.strerror}"
+    except DAMAGE as error:
+        why = f"its spool file is damaged ({str(error)[:200]})"
+    for suffix in ("safetensors", "pickle", "json"):
+        writer.remove(f"{path}.{suffix}")
+    return {**entry, "lacks": [f"all of it: {why}"]}

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import struct
 import subprocess
 from collections.abc import Mapping
@@ -12,14 +13,16 @@ from lastgood.bundle import tensors
 from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.documents import Json, is_non_finite
-from lastgood.relay.batch_sealing import add_batch, add_rng
+from lastgood.relay.batch_sealing import DAMAGE, add_batch, add_rng
 from lastgood.spool import layout
 from lastgood.spool.reader import SpoolReader
+from lastgood.spool.records import is_well_formed
 
 RECENT_STEPS = 256
 _MAX_STEPS = 100
 _ALL_SNAPSHOTS_BELOW = 8 << 20
 _TWO_SNAPSHOTS_BELOW = 256 << 20
+_ROOM_FOR_THE_REST = 4 << 20
 _IDENTITY_KEYS = ("rank", "world_size", "host", "cwd", "spawned", "versions", "device", "startup_seconds")
 
 
@@ -43,30 +46,24 @@ class Sealer:
         self.redactor = redaction.Redactor(identity["command"], variables, enabled=not keep_secrets)
         self._identity, self._variables, self._contents = identity, variables, contents
 
-    def seal(self, spool: SpoolReader, report: Json, target: Path, earlier: Bundle | None, stopped: bool) -> Bundle:
-        """`earlier` is the capture of the non-finite step that this fault follows from."""
-        with BundleWriter(target.parent) as writer:
-            steps = [] if stopped else self._add_steps(writer, spool, with_unbegun=report["kind"] == "ending")
-            suspect = next((step["step"] for step in steps if not step["good"]), steps[-1]["step"] if steps else 0)
+    def fill(self, writer: BundleWriter, spool: SpoolReader, report: Json, earlier: Bundle | None, stale: bool) -> Json:
+        """Returns the recording. `earlier` is the capture of the non-finite step that this fault follows from."""
+        steps = [] if stale else self._add_steps(writer, spool, with_unbegun=report["kind"] == "ending")
+        suspect = next((step["step"] for step in steps if not step["good"]), steps[-1]["step"] if steps else 0)
+        kept = [
+            add_batch(writer, spool.folder, record, f"batches/kept-{number}/batch-0", self.redactor)
+            for number, record in enumerate(_kept(spool))
+        ]
+        writer.add_document(f"statistics/rank-{report['rank']}.json", {"steps": spool.recent_statistics(RECENT_STEPS)})
+        try:
             weights = self._add_weights(writer, spool.folder, steps, suspect)
-            kept = [
-                add_batch(writer, spool.folder, record, f"batches/kept-{number}/batch-0", self.redactor)
-                for number, record in enumerate(documents.read_if_there(spool.folder / layout.LOADERS).values())
-            ]
-            recording = {
-                **self._describe(),
-                "steps": steps,
-                "kept": kept,
-                "weights": weights,
-                "sources": _sources(spool),
-            }
-            recording["non_finite"] = report.get("what")
-            if earlier:
-                _prepend(writer, earlier, recording)
-            writer.add_document(
-                f"statistics/rank-{report['rank']}.json", {"steps": spool.recent_statistics(RECENT_STEPS)}
-            )
-            return writer.commit(target, {"id": report["id"], "report": report}, recording)
+        except (OSError, *DAMAGE) as error:  # the batches matter more
+            weights = {"snapshots": [], "absent": f"they could not be copied ({str(error)[:200]})"}
+        recording = {**self._describe(), "steps": steps, "kept": kept, "weights": weights, "sources": _sources(spool)}
+        recording["non_finite"] = report.get("what")
+        if earlier:
+            _prepend(writer, earlier, recording)
+        return recording
 
     def _describe(self) -> Json:
         identity = self._identity
@@ -138,10 +135,9 @@ class Sealer:
                     )
                     for entry in described["tensors"]
                 ]
-                try:
-                    writer.add(f"{path}.safetensors", tensors.stream(sources))
-                except OSError as error:  # the batches matter more
-                    return {"snapshots": snapshots, "absent": f"the state folder cannot hold them: {error.strerror}"}
+                if shutil.disk_usage(writer.folder).free < size + _ROOM_FOR_THE_REST:
+                    return {"snapshots": snapshots, "absent": "the state folder has no room for them"}
+                writer.add(f"{path}.safetensors", tensors.stream(sources))
                 writer.add_document(f"{path}.json", {"tensors": described["tensors"]})
                 snapshots.append({"step": int(word), "path": path, "at_fault": word != int(word)})
         return {"snapshots": snapshots, "note": described["note"]}
@@ -166,10 +162,15 @@ def _next_up(spool: SpoolReader, used: set[int], present: set[str]) -> dict[int,
     return {at: waiting[at] for at in chosen.values()}
 
 
+def _kept(spool: SpoolReader) -> list[Json]:
+    records = documents.read_if_there(spool.folder / layout.LOADERS).values()
+    return [record for record in records if is_well_formed("fetches", record)]
+
+
 def _sources(spool: SpoolReader) -> Json:
     newest = spool.fetches.newest()
     records = [
-        *documents.read_if_there(spool.folder / layout.LOADERS).values(),
+        *_kept(spool),
         *filter(None, map(spool.fetches.record, range(max(1, newest - layout.STEP_SLOTS + 1), newest + 1))),
     ]
     return {r["source"]: {"kind": r["kind"], "ordinal": r["ordinal"], "passes": r["pass"]} for r in records}

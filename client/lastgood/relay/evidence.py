@@ -9,8 +9,10 @@ from pathlib import Path
 from lastgood import documents, locks, state
 from lastgood.asserts.logs import LogScanner
 from lastgood.bundle.manifest import Bundle, new_id
+from lastgood.bundle.writer import BundleWriter
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
+from lastgood.relay import leftovers
 from lastgood.relay.capture import RECENT_STEPS, Sealer, is_faulty
 from lastgood.relay.rank_process import RankProcess
 from lastgood.settings import Settings
@@ -39,12 +41,16 @@ class Evidence:
         self.statistics: dict[str, list[Json]] = saved.get("statistics", {})
         self.claims: dict[str, str] = saved.get("claims", {})
         self.released: set[str] = set(saved.get("released", []))
+        self._ids: dict[str, str] = saved.get("ids", {})
         self._locks: dict[str, int | None] = {}
         for fault_id in self.reports:
-            self._hold(fault_id)
+            if fault_id in self.released:
+                leftovers.remove(self.folder(fault_id))
+            else:
+                self._hold(fault_id)
 
     def _save(self) -> None:
-        saved = {"reports": self.reports, "statistics": self.statistics, "claims": self.claims}
+        saved = {"reports": self.reports, "statistics": self.statistics, "claims": self.claims, "ids": self._ids}
         with contextlib.suppress(OSError):
             documents.write(self._spool / layout.RELAY_STATE, {**saved, "released": sorted(self.released)})
 
@@ -103,24 +109,41 @@ class Evidence:
         follows = bool(frozen) and ending["how"] not in ("exited", "interrupted")
         self._add(identity, details, reader, capture=needs_capture(ending) or follows)
 
+    def _id_for(self, fault: str) -> str:
+        """Saved before the capture is, so that a relay killed in between does not leave it twice."""
+        if fault not in self._ids:
+            self._ids[fault] = new_id(time.time())
+            self._save()
+        return self._ids[fault]
+
+    def _seal(self, sealer: Sealer, reader: SpoolReader, report: Json, stale: bool) -> Json:
+        target = self.folder(report["id"])
+        if target.exists():
+            self._hold(report["id"])
+            return Bundle.open(target).incident["report"]
+        leftovers.prune(self._settings)
+        with BundleWriter(target.parent) as writer:
+            self._locks[report["id"]] = locks.acquire(writer.folder / state.CAPTURE_LOCK)
+            recording = sealer.fill(writer, reader, report, self.capture(report.get("continues")), stale)
+            writer.commit(target, {"id": report["id"], "report": report}, recording)
+        return report
+
     def _add(self, identity: Json, details: Json, reader: SpoolReader, capture: bool) -> None:
-        sealer = self.sealer(identity)
+        sealer, fault_id = self.sealer(identity), self._id_for(f"{details['kind']} {details.get('episode')}")
         report = {**{key: identity[key] for key in _REPORTED}, "gpu_uuid": identity["device"].get("uuid")}
-        report = {**report, **sealer.redactor.document(details), "id": new_id(time.time()), "captured": capture}
+        report = {**report, **sealer.redactor.document(details), "id": fault_id, "captured": capture}
         report["replays"] = self._settings.replay
-        if stopped := documents.read_if_there(self._spool / layout.STOPPED):
+        if stale := report["kind"] == "ending" and (self._spool / layout.STOPPED).exists():
             report["problem"] = "lastgood had stopped recording, after an error of its own"
         if capture:
-            earlier = self.capture(details.get("continues"))
             try:
-                sealer.seal(
-                    reader, report, self.folder(report["id"]), earlier, bool(stopped) and report["kind"] == "ending"
-                )
-                self._hold(report["id"])
+                report = self._seal(sealer, reader, report, stale)
             except Exception as error:  # the fault is still reported
-                report.update(captured=False, problem=f"the evidence could not be sealed: {error}")
+                why = getattr(error, "strerror", None) or repr(error)
+                report.update(captured=False, problem=f"the evidence could not be sealed: {why}")
                 with contextlib.suppress(OSError):
-                    documents.write(self._spool / layout.RELAY_WARNING, {"message": report["problem"]})
+                    message = f"rank {report['rank']} failed in step {report['step']}, and {report['problem']}"
+                    documents.write(self._spool / layout.RELAY_WARNING, {"message": message})
         self.statistics[report["id"]] = documents.strict(reader.recent_statistics(RECENT_STEPS))
         self.reports[report["id"]] = report
         self._save()
@@ -141,7 +164,6 @@ class Evidence:
             self.released.add(fault_id)
             self.statistics.pop(fault_id, None)
             self._save()
-            (self.folder(fault_id) / "manifest.json").unlink(missing_ok=True)  # first, so that nobody lists the rest
-            shutil.rmtree(self.folder(fault_id), ignore_errors=True)
+            leftovers.remove(self.folder(fault_id))
             if (lock := self._locks.pop(fault_id, None)) is not None:
                 os.close(lock)

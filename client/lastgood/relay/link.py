@@ -46,8 +46,8 @@ class Link:
             except grpc.RpcError as error:
                 refused = error.code() != grpc.StatusCode.UNAVAILABLE
                 self.problem = error.details() if refused else "it does not answer"
-            except (LastgoodError, OSError) as error:
-                self.problem = str(error)
+            except Exception as error:  # if this thread ended, the rank would never be heard again
+                self.problem = str(error) if isinstance(error, LastgoodError | OSError) else repr(error)
             self.stub = None
             time.sleep(0.1 if self.silent_seconds < 30 else 2)
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import signal
 import threading
 import time
 from pathlib import Path
@@ -79,7 +78,7 @@ class Relay:
             job_over=not alive and self._process.is_job_over(),
             in_pass=self._tail.in_pass,
             stalled=alive and self._stall.stalled,
-            stack=wire_text(self._stall.stack),
+            stack=wire_text(self._redactor.text(self._stall.stack)),
             steps_begun=self._begun,
             dropped_steps=self._tail.dropped,
             skipped_samples=self._tail.skipped,
@@ -132,18 +131,20 @@ class Relay:
     def _gives_up(self, waited: float) -> bool:
         if (self._spool / layout.RELAY_STOP).exists() or not self._spool.exists():
             return True
-        if processes.is_run_alive(self._identity["run"]):
-            return False
-        patience = _WAITS_FOR_RESTART_SECONDS if self._link.answered and not self._identity["run"] else 2
+        run = self._identity["run"]
+        # A daemon may come back. But relays must not pile up behind a crash loop, and the capture is on disk.
+        may_come_back = processes.is_run_alive(run) if run else self._link.answered
+        patience = _WAITS_FOR_RESTART_SECONDS if may_come_back else 2
         return min(waited, self._link.silent_seconds) > patience
 
     def _warn_if_alone(self) -> None:
         is_first = self._identity["rank"] % (self._identity["local_ranks"] or 1) == 0
         path = self._spool / layout.RELAY_WARNING
-        if is_first and self._link.silent_seconds > _WARN_AFTER_SECONDS and not path.exists():
+        is_embedded = self._identity["run"] and not self._settings.daemon  # then `lastgood run` looks after it
+        if is_first and not is_embedded and self._link.silent_seconds > _WARN_AFTER_SECONDS and not path.exists():
             message = f"no daemon at {self._link.address} ({self._link.problem}); faults are still sealed on this node"
             with contextlib.suppress(OSError):
-                documents.write(path, {"message": message, "no_daemon": True})
+                documents.write(path, {"message": message})
 
     def _obey(self) -> None:
         orders = self._link.orders
@@ -170,18 +171,13 @@ class Relay:
     def _upload(self, bundle: Bundle, purpose: str) -> None:
         """On failure the order stands, and the upload is tried again."""
         if stub := self._link.stub:
-            with contextlib.suppress(grpc.RpcError, ValueError):
+            with contextlib.suppress(grpc.RpcError, ValueError, OSError):
                 channel.upload(stub, bundle, purpose, self._evidence.claims.get(bundle.incident["id"], ""))
             self._link.send_now()
         time.sleep(0.5 if purpose == "CAPTURE" else 0)
 
 
 def main(spool: str) -> None:
-    if os.fork():
-        os._exit(0)  # launchers that end a rank's whole process tree must not find the relay in it
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        # A scheduler signals every process of the job. The relay leaves by itself, once its rank has.
-        signal.signal(number, lambda *_: None)
     Relay(Path(spool)).run()
-    shutil.rmtree(spool, ignore_errors=True)
+    cleanup.remove(Path(spool))
     os._exit(0)

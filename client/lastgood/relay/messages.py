@@ -24,7 +24,9 @@ def wire_text(text: str) -> str:
 
 def step_message(step: Json) -> Any:
     fields = [
-        v1.FieldStatistics(name=wire_text(f["name"]), dtype=f.get("dtype"), shape=f.get("shape"), **_numbers(f, _RANGE))
+        v1.FieldStatistics(
+            name=wire_text(f["name"]), dtype=wire_text(f.get("dtype", "")), shape=f.get("shape"), **_numbers(f, _RANGE)
+        )
         for f in step["fields"]
     ]
     return v1.StepStatistics(**{name: step[name] for name in _PLAIN}, **_numbers(step, _OPTIONAL), fields=fields)

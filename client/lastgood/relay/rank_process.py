@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import select
+import signal
 import time
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import psutil
 from lastgood import documents, processes
 from lastgood.documents import Json
 from lastgood.spool import layout
+
+_FATAL = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
 
 
 def _kernel_kills() -> int | None:
@@ -32,8 +35,11 @@ def _text(path: Path) -> str:
         return ""
 
 
-def classify(notes: Json, fatal: str, terminated: str, killed_by_kernel: bool) -> Json:
-    """From what the hook noted and what its signal handlers wrote. No word at all means SIGKILL."""
+def classify(notes: Json, fatal: str, terminated: str, killed_by_kernel: bool, status: int | None = None) -> Json:
+    """From what the hook noted, what its signal handlers wrote, and the wait status if the relay saw it in time.
+
+    The status tells when the script has taken over the handlers, or native code has exited. No word means SIGKILL.
+    """
     if error := notes.get("error"):
         return {"how": "interrupted" if error["interrupted"] else "error", "error": error}
     if notes.get("exited"):
@@ -42,6 +48,10 @@ def classify(notes: Json, fatal: str, terminated: str, killed_by_kernel: bool) -
         return {"how": "fatal_signal", "signal": fatal.partition("\n")[0].rpartition(": ")[2], "stack": fatal[-4000:]}
     if terminated:
         return {"how": "terminated", "stack": terminated[-4000:]}
+    if status is not None and not os.WIFSIGNALED(status):
+        return {"how": "exited"}
+    if status is not None and (number := os.WTERMSIG(status)) != signal.SIGKILL:
+        return {"how": "fatal_signal" if number in _FATAL else "terminated", "signal": signal.strsignal(number)}
     return {"how": "out_of_memory" if killed_by_kernel else "killed"}
 
 
@@ -52,6 +62,7 @@ class RankProcess:
         self._looked = time.monotonic()
         self._descriptor: int | None = None
         self._error_file: str | None = None
+        self._status: int | None = None
         with contextlib.suppress(OSError, AttributeError):
             self._descriptor = os.pidfd_open(identity["pid"])
         with contextlib.suppress(OSError):
@@ -61,11 +72,17 @@ class RankProcess:
         alive = processes.is_alive(self._identity["pid"], self._identity["pid_started"])
         if alive and time.monotonic() - self._looked > 10:
             self._kernel_kills, self._looked = _kernel_kills(), time.monotonic()
+        if not alive and self._status is None:
+            self._status = processes.wait_status(self._identity["pid"], self._identity["pid_started"])
         return alive
 
     def wait(self, seconds: float) -> None:
         """Returns early when the rank dies."""
-        select.select([] if self._descriptor is None else [self._descriptor], [], [], seconds)
+        if (
+            select.select([] if self._descriptor is None else [self._descriptor], [], [], seconds)[0]
+            and self.is_alive()
+        ):
+            time.sleep(0.01)  # not a busy loop, should the descriptor be that of an earlier process with this pid
 
     def memory_bytes(self) -> int:
         try:
@@ -79,8 +96,8 @@ class RankProcess:
 
     def ending(self) -> Json:
         notes = documents.read_if_there(self._spool / layout.ENDING)
-        fatal, terminated = (_text(self._spool / name) for name in (layout.FATAL_SIGNAL, layout.TERMINATED))
-        ending = classify(notes, fatal, terminated, _kernel_kills() != self._kernel_kills)
+        fatal, terminated = (_text(self._spool / name).strip() for name in (layout.FATAL_SIGNAL, layout.TERMINATED))
+        ending = classify(notes, fatal, terminated, _kernel_kills() != self._kernel_kills, self._status)
         return {**ending, "time": notes.get("time", time.time())}
 
     def output_tail(self, size: int) -> bytes:

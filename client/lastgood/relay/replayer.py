@@ -40,7 +40,10 @@ class Replayer(threading.Thread):
     def _tell(self, progress: str = "", final: bool = False) -> None:
         result = documents.encode(self._redactor.document(self._result)) if self._result else ""
         self.message = v1.ReplayResult(
-            order_id=self.order.order_id, final=final, progress=wire_text(progress), result_json=result
+            order_id=self.order.order_id,
+            final=final,
+            progress=wire_text(self._redactor.text(progress)),
+            result_json=result,
         )
         self._changed()
 
@@ -86,7 +89,10 @@ class Replayer(threading.Thread):
         assert self._capture
         with BundleWriter(folder.parent) as writer:
             for path in folder.iterdir():
-                writer.add_file(f"repro/{path.name}", path)
+                if path.suffix == ".py":  # it quotes the job's code and errors
+                    writer.add(f"repro/{path.name}", [self._redactor.data(path.read_bytes())])
+                else:
+                    writer.add_file(f"repro/{path.name}", path)
             attachments = writer.commit(folder.with_name("sealed"), {"id": self._capture.incident["id"]}, {})
         with contextlib.suppress(OSError):
             self._attach(attachments)

@@ -45,10 +45,11 @@ class Tail:
 
     def asserts(self) -> list[Any]:
         found = []
-        for self._event in self._reader.events.after(self._event):
+        for number in self._reader.events.after(self._event):
+            self._event = number
             event: Json = self._reader.events.record(self._event) or {"kind": None}
             if event["kind"] == "pass_ended":
-                self._pass_ended_at = event["step"]
+                self._pass_ended_at = event.get("step") or 0
             elif event["kind"]:
                 self.skipped = event.get("skipped_so_far", self.skipped)
                 numbers = {key: event.get(key) for key in ("kind", "step", "time", "samples", "skipped")}

@@ -1,25 +1,39 @@
 """Removes spools that nobody will come back for."""
 
+import contextlib
 import shutil
 import time
+from pathlib import Path
 
 from lastgood import documents, locks, processes
+from lastgood.documents import Json
 from lastgood.settings import Settings
 from lastgood.spool import layout
 
 _SETTING_UP_SECONDS = 60
 
 
-def remove_stale(settings: Settings) -> None:
+def remove(spool: Path) -> None:
+    """The identity goes first, or a new relay would take what is left for a killed rank's spool."""
+    with contextlib.suppress(OSError):
+        (spool / layout.IDENTITY).unlink()
+    shutil.rmtree(spool, ignore_errors=True)
+
+
+def is_rank_alive(identity: Json) -> bool:
+    return processes.is_alive(identity.get("pid", 0), identity.get("pid_started"))
+
+
+def _is_in_use(spool: Path, ended_run: str | None) -> bool:
+    had_relay = (spool / layout.RELAY_LOCK).exists()  # it is created after the identity
+    if identity := documents.read_if_there(spool / layout.IDENTITY):
+        run = identity.get("run")
+        return is_rank_alive(identity) or (run != ended_run and processes.is_run_alive(run))
+    return not had_relay and time.time() - spool.stat().st_mtime < _SETTING_UP_SECONDS
+
+
+def remove_stale(settings: Settings, ended_run: str | None = None) -> None:
     for spool in layout.existing(settings):
-        identity = documents.read_if_there(spool / layout.IDENTITY)
-        try:
-            in_use = (
-                processes.is_alive(identity["pid"], identity["pid_started"]) or processes.is_run_alive(identity["run"])
-                if identity
-                else time.time() - spool.stat().st_mtime < _SETTING_UP_SECONDS
-            )
-        except (OSError, KeyError):
-            continue
-        if not in_use and not locks.is_held(spool / layout.RELAY_LOCK):
-            shutil.rmtree(spool, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            if not _is_in_use(spool, ended_run) and not locks.is_held(spool / layout.RELAY_LOCK):
+                remove(spool)

@@ -20,6 +20,7 @@ FATAL_SIGNAL = "fatal.txt"
 TERMINATED = "terminated.txt"
 STACK = "stack.txt"
 RELAY_LOCK = "relay.lock"
+RELAY_PROCESS = "relay.pid"
 RELAY_WARNING = "warning.json"
 RELAY_STATE = "relay.json"
 RELAY_LOG = "relay.log"
@@ -36,6 +37,9 @@ FROZEN_PREFIX = "frozen-"
 FROZEN_REASON = "reason.json"
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGINFO  # type: ignore[attr-defined]
+
+# Filled with spaces at the start and written in place, because the file system may be full by the end.
+RESERVED_BYTES = {ENDING: 32 << 10, FATAL_SIGNAL: 4096, TERMINATED: 4096}
 
 STEP_SLOTS = 1024
 RINGS = {  # name: slots, bytes per slot

@@ -51,7 +51,7 @@ class SpoolReader:
         return {
             "step": number,
             "time": begun["time"],
-            "epoch": begun["epoch"],
+            "epoch": begun.get("epoch"),
             "training": begun["training"],
             "confirmed": row is not None,
             "loss": values.get("loss"),

@@ -1,15 +1,48 @@
-"""Starts a spool's relay."""
+"""Starts a spool's relay, and tells whether it still works."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from lastgood import environment, locks
+from lastgood import documents, environment, locks, processes
 from lastgood.spool import layout
 
 # The working folder stays off the path, where a user's own grpc.py or random.py would shadow ours.
-_PROGRAM = "import sys; sys.path[0] = sys.argv[1]; from lastgood.relay.main import main; main(*sys.argv[2:])"
+_PROGRAM = (
+    "import sys; sys.path[0] = sys.argv[1]; from lastgood.spool.relay_process import detach; detach(sys.argv[2]); "
+    "from lastgood.relay.main import main; main(sys.argv[2])"
+)
+
+
+def detach(spool: str) -> None:
+    """The relay's first act, before its slow imports."""
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        # A scheduler signals every process of the job. The relay leaves by itself, once its rank has.
+        signal.signal(number, lambda *_: None)
+    if os.fork():
+        os._exit(0)  # launchers that end a rank's whole process tree must not find the relay in it
+    with contextlib.suppress(OSError):
+        identity = {"pid": os.getpid(), "started": processes.start_time(os.getpid())}
+        documents.write(Path(spool) / layout.RELAY_PROCESS, identity)
+
+
+class FrozenWatch:
+    """Kills a relay that is found stopped twice in a row. Once is not enough: a suspended job resumes piecemeal."""
+
+    def __init__(self, spool: Path) -> None:
+        self._path = spool / layout.RELAY_PROCESS
+        self._was_stopped = False
+
+    def look(self) -> None:
+        relay = documents.read_if_there(self._path)
+        stopped = "pid" in relay and processes.is_stopped(relay["pid"], relay.get("started"))
+        if stopped and self._was_stopped:
+            with contextlib.suppress(OSError):
+                os.kill(relay["pid"], signal.SIGKILL)
+        self._was_stopped = stopped
 
 
 def start_relay(spool: Path) -> "subprocess.Popen[bytes] | None":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from lastgood.documents import Json
 from lastgood.spool.layout import RINGS
+from lastgood.spool.records import is_well_formed
 
 _WORD = struct.Struct("<Q")
 _HEAD = struct.Struct("<QI")  # the commit word, which is the record's number, and its length
@@ -61,6 +62,7 @@ class RingWriter:
 class RingReader:
     def __init__(self, folder: Path, name: str) -> None:
         self._slots, self._slot_size = RINGS[name]
+        self._name = name
         self._pages = open_mapped(folder / name, self._slots * self._slot_size)
 
     def _number_in(self, slot: int) -> int:
@@ -82,7 +84,7 @@ class RingReader:
             value = json.loads(self.get(number) or b"null")
         except (ValueError, RecursionError):
             return None
-        return value if isinstance(value, dict) else None
+        return value if is_well_formed(self._name, value) else None
 
     def newest(self) -> int:
         numbers = map(self._number_in, range(self._slots))

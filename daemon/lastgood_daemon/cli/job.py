@@ -12,9 +12,10 @@ import threading
 import time
 from collections.abc import Callable
 
+from lastgood_daemon.cli.understudy import Understudy
+
 CANCELLING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2)
-_GROUP_SIGNAL_SECONDS = 0.1
+_FORWARDED = (*CANCELLING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
 _DRAIN_SECONDS = 0.5
 
 
@@ -65,18 +66,18 @@ class Job:
                 signal.signal(number, lambda number, _: self.signals.append(number))
         signal.signal(signal.SIGWINCH, lambda *_: _copy_size(self._reader))
         try:
+            self._understudy = self._start_understudy()
             # One channel for both keeps their order.
             stdout = writer if _shares_stdout() else None
             self._process = subprocess.Popen(command, env=variables, stdout=stdout, stderr=writer, close_fds=False)
         finally:
             os.close(writer)
-        self._understudy = self._start_understudy()
 
-    def _start_understudy(self) -> "subprocess.Popen[bytes]":
-        """It copies the job's output once this process is gone. And if a signal kills it, the job got that one too."""
-        script = "exec 3<&1; ulimit -c 0; read -r _; exec cat <&3 >&2 2>/dev/null"
-        source = self._reader if self._reading else subprocess.DEVNULL
-        return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=source)
+    def _start_understudy(self) -> Understudy | None:
+        try:
+            return Understudy(self._reader if self._reading else None, _FORWARDED)
+        except OSError:  # an image with no shell: a signal to the whole group then arrives twice
+            return None
 
     @property
     def cancelled(self) -> bool:
@@ -94,9 +95,7 @@ class Job:
             except OSError:
                 data = b""
             if not data:
-                self._reading = False  # if nobody reads our stderr, the job must find its own broken as well
-                self._understudy.kill()
-                os.close(self._reader)
+                self._reading = False
                 return
             self._drain -= len(data) if self._stop_at else 0
             self.ends_in_newline = data.endswith(b"\n")
@@ -106,26 +105,44 @@ class Job:
         while self._forwarded < len(self.signals):
             number = self.signals[self._forwarded]
             self._forwarded += 1
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._understudy.wait(_GROUP_SIGNAL_SECONDS)
-            if self._understudy.returncode != -number:
+            if not (self._understudy and self._understudy.heard(number) and self._shares_group()):
                 self._process.send_signal(number)
-            if self._understudy.returncode is not None:
-                self._understudy = self._start_understudy()
+
+    def _shares_group(self) -> bool:
+        """`timeout` and some shells move to a process group of their own."""
+        try:
+            return os.getpgid(self._process.pid) == os.getpgrp()
+        except OSError:
+            return True
+
+    def _close_output(self) -> None:
+        """If nobody reads our stderr, the job must find its own broken as well."""
+        signal.signal(signal.SIGWINCH, signal.SIG_DFL)
+        os.close(self._reader)
+        if old := self._understudy:
+            self._understudy = self._start_understudy()
+            old.dismiss()
 
     def wait(self, on_output: Callable[[bytes], None], on_idle: Callable[[], None]) -> int:
         """Returns the exit status, negative for a signal."""
         copier = threading.Thread(target=self._copy_output, args=(on_output,), daemon=True)
         copier.start()
-        looked = time.monotonic()
+        looked, closed = time.monotonic(), False
         while self._process.poll() is None:
             time.sleep(0.02)
             self._forward_signals()
+            if not self._reading and not closed and self._process.poll() is None:
+                closed = True
+                self._close_output()
             if time.monotonic() - looked > 1:
                 looked = time.monotonic()
                 on_idle()
         self._stop_at = time.monotonic() + _DRAIN_SECONDS
         copier.join()
+        if self._understudy and self._reading:
+            self._understudy.take_over()  # the command has left processes behind that may still write
+        elif self._understudy:
+            self._understudy.dismiss()
         return self._process.returncode
 
 

@@ -71,9 +71,13 @@ def main(options: argparse.Namespace) -> int:
         job = Job(command, environment.with_boot_folder(variables))
     except OSError as error:
         return _cannot_start(command, error)
-    from lastgood_daemon.cli.watcher import Watcher  # only now: the job should not wait for these imports
+    try:
+        from lastgood_daemon.cli.watcher import Watcher  # only now: the job should not wait for these imports
 
-    watcher = Watcher(settings, run, command)
+        watcher = Watcher(settings, run, command)
+    except Exception as error:
+        flags.say(f"cannot watch the job, which goes on: {error!r}")
+        return exit_like(job.wait(lambda _: None, lambda: None))
     status = job.wait(watcher.read_output, watcher.look_around)
     watcher.finish(job, status)
     return exit_like(status)

@@ -1,21 +1,20 @@
 """Captures that relays sealed while no daemon answered. They are listed as incidents, and delivered later."""
 
-import shutil
-import time
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from lastgood import documents, locks, state
-from lastgood.bundle.manifest import ID_PATTERN, MANIFEST, Bundle
+from lastgood.bundle.manifest import ID_PATTERN, Bundle
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
+from lastgood.relay import leftovers
 from lastgood.replay import verdict
 from lastgood_daemon.incidents import assessment, document
+from lastgood_daemon.incidents.ranks import check_report
 
 _SAME_FAULT_STEPS = 16
-_ABANDONED_SECONDS = 3600
-_JUST_SEALED_SECONDS = 1
 
 
 @dataclass
@@ -27,29 +26,20 @@ class Orphan:
     @property
     def is_held(self) -> bool:
         """A relay that is still there will report it by itself."""
-        return any(
-            locks.is_held(capture.folder / state.CAPTURE_LOCK)
-            or not (capture.folder / state.CAPTURE_LOCK).exists()
-            and time.time() - capture.folder.stat().st_mtime < _JUST_SEALED_SECONDS
-            for capture in self.group
-        )
+        return any(locks.is_held(capture.folder / state.CAPTURE_LOCK) for capture in self.group)
 
     def remove(self) -> None:
         for capture in self.group:
-            (capture.folder / MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(capture.folder, ignore_errors=True)
+            leftovers.remove(capture.folder)
 
 
 def _captures(state_dir: Path) -> Iterator[Bundle]:
-    folder = state.captures(state_dir)
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        try:
-            if ID_PATTERN.fullmatch(path.name):
-                yield Bundle.open(path)
-            elif time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                shutil.rmtree(path, ignore_errors=True)
-        except (LastgoodError, OSError):
-            continue
+    for path in sorted(state.captures(state_dir).glob("*")):
+        if ID_PATTERN.fullmatch(path.name):
+            with contextlib.suppress(LastgoodError):
+                capture = Bundle.open(path)
+                check_report(capture.incident.get("report"))
+                yield capture
 
 
 def _groups(captures: list[Bundle]) -> list[list[Bundle]]:
@@ -71,31 +61,50 @@ def _groups(captures: list[Bundle]) -> list[list[Bundle]]:
     return groups
 
 
+def _incident_id(state_dir: Path, group: list[Bundle]) -> str:
+    """The id that a daemon gave it, even if it died before it could tell the relays."""
+    claims = [documents.read_if_there(capture.folder / state.CAPTURE_CLAIM).get("incident") for capture in group]
+    own = sorted(capture.incident["id"] for capture in group)
+    stored = [name for name in own if (state.incidents(state_dir) / name).exists()]
+    return next(name for name in (*claims, *stored, *own) if ID_PATTERN.fullmatch(str(name)))
+
+
+def _orphan(state_dir: Path, group: list[Bundle]) -> Orphan:
+    reports = [capture.incident["report"] for capture in group]
+    found = assessment.assess(
+        [report for report in reports if report["kind"] == "non_finite"],
+        [report for report in reports if report["kind"] == "ending"],
+        assessment.JobEnd(**documents.read_if_there(group[0].folder / state.CAPTURE_END)),
+    )
+    if found is None:
+        return Orphan(None, group[0], group)
+    chosen = group[reports.index((found.suspects or [found.lead])[0])]
+    incident = document.opening(_incident_id(state_dir, group), found, [])
+    incident |= {"verdict": verdict.NOT_REPLAYED, "replay": {"reason": "no daemon answered"}, "final": True}
+    return Orphan(document.finished(incident, chosen.recording), chosen, group)
+
+
 def find_orphans(state_dir: Path) -> list[Orphan]:
     orphans = []
     for group in _groups(list(_captures(state_dir))):
-        reports = [capture.incident["report"] for capture in group]
-        end = documents.read_if_there(group[0].folder / state.CAPTURE_END)
-        found = assessment.assess(
-            [report for report in reports if report["kind"] == "non_finite"],
-            [report for report in reports if report["kind"] == "ending"],
-            assessment.JobEnd(**end),
-        )
-        if found is None:
-            orphans.append(Orphan(None, group[0], group))
-            continue
-        chosen = group[reports.index((found.suspects or [found.lead])[0])]
-        claims = (documents.read_if_there(capture.folder / state.CAPTURE_CLAIM).get("incident") for capture in group)
-        incident = document.opening(next(filter(None, claims), min(report["id"] for report in reports)), found, [])
-        incident |= {"verdict": verdict.NOT_REPLAYED, "replay": {"reason": "no daemon answered"}, "final": True}
-        orphans.append(Orphan(document.finished(incident, chosen.recording), chosen, group))
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # a damaged one must not hide the others
+            orphans.append(_orphan(state_dir, group))
     return orphans
 
 
 def deliver(state_dir: Path, send: Callable[[Json, Bundle], None]) -> None:
-    """`send` must not return before the incident is stored, and must take the same one twice."""
+    """`send` must not return before the incident is stored, and must take the same one twice.
+
+    One that is refused stays, and does not hold up the others; the first refusal is raised at the end.
+    """
+    refusals = []
     for orphan in find_orphans(state_dir):
         if not orphan.is_held:
-            if orphan.incident:
-                send(orphan.incident, orphan.capture)
-            orphan.remove()
+            try:
+                if orphan.incident:
+                    send(orphan.incident, orphan.capture)
+                orphan.remove()
+            except LastgoodError as error:
+                refusals.append(error)
+    if refusals:
+        raise refusals[0]

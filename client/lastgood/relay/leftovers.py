@@ -1,0 +1,38 @@
+"""Bounds what lies in the captures folder while no daemon takes it."""
+
+import contextlib
+import shutil
+import time
+from pathlib import Path
+
+from lastgood import locks, state
+from lastgood.bundle.manifest import MANIFEST, Bundle
+from lastgood.bundle.writer import PARTIAL_PREFIX
+from lastgood.errors import LastgoodError
+from lastgood.settings import Settings
+
+_JUST_MADE_SECONDS = 60  # a writer takes its lock right after it has made its folder
+
+
+def remove(capture: Path) -> None:
+    with contextlib.suppress(OSError):
+        (capture / MANIFEST).unlink()  # first, so that nobody lists the rest
+    shutil.rmtree(capture, ignore_errors=True)
+
+
+def prune(settings: Settings) -> None:
+    """Removes what killed writers left, and the oldest captures beyond the store's limits. Held ones stay."""
+    found = []
+    for folder in state.captures(settings.state_dir).glob("*"):
+        with contextlib.suppress(OSError, LastgoodError):
+            age = time.time() - folder.stat().st_mtime
+            if not folder.name.startswith(PARTIAL_PREFIX) and (folder / MANIFEST).exists():
+                found.append((age, Bundle.open(folder).size, folder))
+            elif age > _JUST_MADE_SECONDS and not locks.is_held(folder / state.CAPTURE_LOCK):
+                remove(folder)
+    total = 0
+    for age, size, folder in sorted(found):
+        total += size
+        expired = 0 < settings.store_days * 86400 < age
+        if (total > settings.store_limit or expired) and not locks.is_held(folder / state.CAPTURE_LOCK):
+            remove(folder)

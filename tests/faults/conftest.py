@@ -1,0 +1,21 @@
+import functools
+import sys
+
+import pytest
+
+from tests.faults.training import SCRIPT
+from tests.support.jobs import Workspace
+
+
+@pytest.fixture(scope="session")
+def unwatched(tmp_path_factory):
+    """What the script prints without lastgood: a digest of its weights."""
+    space = Workspace(tmp_path_factory.mktemp("unwatched"))
+
+    @functools.cache
+    def weights(*options):
+        result = space.call(sys.executable, space.write(SCRIPT), *options)
+        assert result.returncode == 0 and len(result.stdout) == 41, result.stderr
+        return result.stdout
+
+    return weights
