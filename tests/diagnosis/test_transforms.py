@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset
 
 from lastgood.hook import refetch
-from lastgood.replay.diagnosis import transforms
+from lastgood.replay.diagnosis import flow
 from lastgood.replay.diagnosis.transforms import Tracer
 from lastgood.replay.diagnosis.validity import Validity
 from tests.support.jobs import line_of
@@ -456,7 +456,7 @@ def test_puts_everything_back_when_the_dataset_raises(dataset_of):
 
 
 def test_a_trace_that_is_too_long_names_nothing(dataset_of, monkeypatch):
-    monkeypatch.setattr(transforms, "_MAX_EVENTS", 5)
+    monkeypatch.setattr(flow, "_MAX_EVENTS", 5)
     assert trace(dataset_of(torch_helper), problem="the fetch has too many steps to trace").made_by is None
 
 

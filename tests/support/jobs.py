@@ -104,7 +104,9 @@ class Workspace:
         """A standing daemon. The process has `.addresses`, `.address` and `.metrics`, a URL."""
         log = self.root / f"daemon-{time.monotonic_ns()}.log"
         with open(log, "w") as output:
-            process = self.start(*LASTGOOD, "daemon", "--metrics", "127.0.0.1:0", *flags, env=env, stdout=output, stderr=output)
+            process = self.start(
+                *LASTGOOD, "daemon", "--metrics", "127.0.0.1:0", *flags, env=env, stdout=output, stderr=output
+            )
         try:
             wait_for(lambda: "listening on" in log.read_text() or process.poll() is not None, "the daemon")
             process.log = log

@@ -1,6 +1,6 @@
 """Writes one batch to the spool with its statistics, in the rank or in a loader worker."""
 
-import ctypes
+import functools
 import itertools
 import os
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import numpy
 import torch
 
 from lastgood.documents import Json
-from lastgood.hook import statistics
+from lastgood.hook import memory, statistics
 from lastgood.hook.structure import Parts, pickle_structure
 from lastgood.hook.torch_private import local_part
 from lastgood.spool import batch_files
@@ -19,12 +19,6 @@ from lastgood.spool import batch_files
 MAX_FIELDS = 16  # with statistics; every field is recorded
 _MAX_INDICES = 1 << 16
 _serial = itertools.count()
-
-# Tensor.numpy() would refuse bfloat16, and would forbid the script to resize the tensor afterwards.
-_READ_ONLY = 0x100
-_memory_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
-)
 
 
 @dataclass(frozen=True)
@@ -46,9 +40,14 @@ class Written:
     on_device: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def plain_indices(indices: Any) -> list[int] | int | None:
     """A sampler's output as JSON; None for keys that are not integers."""
-    if type(indices) is list and len(indices) <= _MAX_INDICES and all(type(index) is int for index in indices):
+    if type(indices) is list and len(indices) <= _MAX_INDICES and set(map(type, indices)) <= {int}:
         return indices
     if indices is None or (isinstance(indices, torch.Tensor) and not indices.is_cpu):
         return None
@@ -84,9 +83,10 @@ class _Body:
         return [self.size - len(data), len(data)]
 
     def add_tensor(self, tensor: torch.Tensor) -> list[int]:
-        tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg().contiguous()
         self._alive.append(tensor)
-        return self.add(_memory_view(tensor.data_ptr(), tensor.nbytes, _READ_ONLY) if tensor.nbytes else b"")
+        return self.add(memory.view(tensor.data_ptr(), tensor.nbytes))
 
 
 def _too_large(tensors: dict[str, torch.Tensor | None], max_bytes: int) -> set[str]:
@@ -121,8 +121,12 @@ def write_batch(
     rng: bytes,
     on_device: Callable[[torch.Tensor], bool] = lambda _: False,
     copy: Callable[[torch.Tensor], int | None] = lambda _: None,
+    write: Callable[..., int] = batch_files.write,
 ) -> Written:
-    """`rng` is the state from which the batch was built. `copy` queues a device tensor and says where it will land."""
+    """`indices` are plain, and `rng` is the state that built the batch.
+
+    `copy` queues a device tensor and says where it will land.
+    """
     body, written = _Body(), Written()
     entries: list[Json] = []
     tensors = {path: as_tensor(leaf) for path, leaf in parts.leaves.items()}
@@ -132,7 +136,7 @@ def write_batch(
         if tensor is None:
             entries.append({"name": path, "left_out": "it is sparse, nested, quantized or of a special type"})
             continue
-        entry: Json = {"name": path, "dtype": str(tensor.dtype)[6:], "shape": list(tensor.shape)}
+        entry: Json = {"name": path, "dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         entries.append(entry)
         lagging = on_device(tensor)
         on_host = tensor.is_cpu and not lagging
@@ -157,11 +161,11 @@ def write_batch(
             entry["bytes"] = body.add_tensor(tensor)
         else:
             entry["left_out"] = "it could not be copied from the device without waiting"
-    header: Json = {"tensors": entries, "indices": plain_indices(indices), "rng": body.add(rng)}
+    header: Json = {"tensors": entries, "indices": indices, "rng": body.add(rng)}
     header |= _describe_structure(batch, parts, body) if where.contents else {"lacks": "its contents, by request"}
     name = f"{where.prefix}-{os.getpid()}-{next(_serial)}"
     try:
-        written.size = batch_files.write(where.spool, name, header, body.blobs, body.size)
+        written.size = write(where.spool, name, header, body.blobs, body.size)
         written.file = name
     except OSError as error:
         written.problem = f"the spool cannot be written: {error.strerror}"

@@ -73,7 +73,9 @@ class Intake:
 
     def write(self, pass_: Pass, batch: Any, parts: Parts, indices: Any, rng: bytes) -> Written:
         device = self._device = self._device_of(parts.leaves.values())
-        written = write_batch(batch, parts, pass_.extra.destination, indices, rng, device.holds, self._copy_out)
+        written = write_batch(
+            batch, parts, pass_.extra.destination, indices, rng, device.holds, self._copy_out, self.window.files.write
+        )
         if self._arena:
             self._arena.end_batch()
         return written

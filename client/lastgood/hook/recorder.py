@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lastgood import documents, places
+from lastgood import places
 from lastgood.errors import BadBatchError
 from lastgood.hook import devices, torch_private
 from lastgood.hook.batch_writer import Destination, plain_indices
@@ -28,7 +28,6 @@ from lastgood.hook.tracker import Step, StepTracker
 from lastgood.hook.weights import WeightKeeper
 from lastgood.hook.window import Entry, Stored
 from lastgood.settings import Settings
-from lastgood.spool import layout
 from lastgood.spool.batch_files import to_json
 
 _CHORES_SECONDS = 1.0
@@ -218,6 +217,7 @@ class Recorder(StepTracker):
 
     def gradients_known(self, step: Step) -> None:
         measures: Measures = step.extra
+        self._weights.side.finish()
         measures.put_gradients(self.models.trained())
         if step.scaler and (scale := torch_private.loss_scale(step.scaler())) is not None:
             measures.put("scale", scale)
@@ -295,7 +295,7 @@ class Recorder(StepTracker):
         self.spool.look_after_relay()
 
     def broke(self, error: Exception) -> None:
-        """Our own op may be the first to meet a failed device. That is the job's fault, and the script meets it next."""
+        """Our own op may be the first to meet a failed device. That is the job's fault, not ours."""
         self._stopped = True
         described = describe_error(error)
         if self.is_open and described["on_device"]:
@@ -303,5 +303,5 @@ class Recorder(StepTracker):
             return
         warn_once("broke", f"stopped recording; training goes on: {type(error).__name__}: {error}")
         if self.is_open:
-            documents.write(self.spool.folder / layout.STOPPED, {"reason": described["traceback"]})
+            self.spool.mark_stopped(described["traceback"])
             self._screening.learning.stop()

@@ -9,48 +9,68 @@ from typing import Any
 
 import torch
 
+from lastgood.hook import memory
 from lastgood.spool import sections
 
 _PYTHON = struct.Struct("<625Id")
+_NO_SPARE = struct.pack("<d", math.nan)
 _NUMPY_TAIL = struct.Struct("<iid")
 _MT19937_BYTES = 624 * 4 + 4
 
 
+def _raw_python_state() -> memoryview | None:
+    """The global generator's own bytes, if they lie where CPython has always kept them."""
+    generator, state = random.random.__self__, random.getstate()[1]  # type: ignore[attr-defined]
+    if sys.implementation.name != "cpython" or generator.__sizeof__() < object.__basicsize__ + _MT19937_BYTES:
+        return None
+    raw = memory.view(id(generator) + object.__basicsize__, _MT19937_BYTES)
+    return raw if raw.tobytes() == struct.pack("=i624I", state[-1], *state[:-1]) else None
+
+
 class RngReader:
-    """Converting a Mersenne Twister costs tens of microseconds, so an unchanged one is not converted again."""
+    """Converting a Mersenne Twister costs tens of microseconds, and seeing that its bytes are unchanged costs none."""
 
     def __init__(self) -> None:
-        self._python: tuple[Any, bytes] = (None, b"")
+        self._python_generator: Any = random.random.__self__  # type: ignore[attr-defined]
+        self._raw_python = _raw_python_state()
+        self._numpy_generator: Any = None
+        self._raw_numpy: memoryview | None = None
         self._numpy: tuple[bytes | None, bytes] = (None, b"")
+        self._last: tuple[Any, bytes] = (None, b"")
 
     def _python_state(self) -> bytes:
-        state = random.getstate()
-        if state != self._python[0]:
-            self._python = state, _PYTHON.pack(*state[1], math.nan if state[2] is None else state[2])
-        return self._python[1]
+        spare = self._python_generator.gauss_next
+        tail = _NO_SPARE if spare is None else struct.pack("<d", spare)
+        if self._raw_python is None:
+            return struct.pack("<625I", *random.getstate()[1]) + tail
+        return b"".join((self._raw_python[4:], self._raw_python[:4], tail))
 
     def _numpy_state(self) -> bytes:
-        module = sys.modules.get("numpy.random")
-        generator = getattr(module, "get_bit_generator", lambda: None)()
-        if module is None or type(generator).__name__ != "MT19937":
+        module: Any = sys.modules.get("numpy.random")
+        generator = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
+        if generator is not self._numpy_generator:
+            self._numpy_generator, self._raw_numpy = generator, None
+            if type(generator).__name__ == "MT19937":
+                self._raw_numpy = memory.view(self._numpy_generator.ctypes.state_address, _MT19937_BYTES)
+        if self._raw_numpy is None:
             return b""
-        raw = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)  # type: ignore[union-attr]
-        if raw != self._numpy[0]:
+        if (raw := self._raw_numpy.tobytes()) != self._numpy[0]:
             _, key, position, has_spare, spare = module.get_state()
             # A spare Gaussian is used up without a change to the raw state.
             self._numpy = None if has_spare else raw, key.tobytes() + _NUMPY_TAIL.pack(position, has_spare, spare)
         return self._numpy[1]
 
     def read(self, device_state: bytes = b"") -> bytes:
-        state = torch.get_rng_state()
-        return sections.pack(
-            {
-                "python": self._python_state(),
-                "numpy": self._numpy_state(),
-                "torch": ctypes.string_at(state.data_ptr(), state.nbytes),
-                "cuda": device_state,
-            }
+        state = torch.default_generator.get_state()
+        states = (
+            self._python_state(),
+            self._numpy_state(),
+            ctypes.string_at(state.data_ptr(), state.nbytes),
+            device_state,
         )
+        if states != self._last[0]:
+            self._last = states, sections.pack(dict(zip(("python", "numpy", "torch", "cuda"), states, strict=True)))
+        return self._last[1]
 
 
 def restore(states: dict[str, bytes]) -> None:

@@ -8,9 +8,10 @@ import torch
 
 from lastgood import documents
 from lastgood.hook import torch_private
-from lastgood.hook.devices import Device
+from lastgood.hook.devices import CpuDevice, Device
 from lastgood.hook.models import Models, Weight
 from lastgood.hook.pages import Pages, aligned
+from lastgood.hook.side_copy import SideCopy
 from lastgood.spool.layout import WEIGHTS, WEIGHTS_HEADER, WEIGHTS_LAYOUT
 
 SHARE_OF_TIME = 0.01
@@ -56,19 +57,20 @@ class _Slots:
     def free_slot(self, confirmed: int) -> int | None:
         """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
         oldest = min(self.steps)
-        if oldest and not any(oldest < step <= confirmed for step in self.steps):
+        if oldest and min(step for step in self.steps if step != oldest) > confirmed:
             return None
         return self.steps.index(oldest)
 
 
 def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]]:
-    return [(weight.name, weight.tensor.shape, weight.tensor.dtype) for weight in weights]
+    return [(name, (tensor := table[key]).shape, tensor.dtype) for name, _, _, table, key in weights]
 
 
 class WeightKeeper:
     def __init__(self, spool: Path, models: Models) -> None:
         self._frozen: Path | None = None
         self.sharded = False
+        self.side = SideCopy()
         self._spool = spool
         self._models = models
         self._slots: _Slots | None = None
@@ -109,6 +111,7 @@ class WeightKeeper:
 
     def restart(self) -> None:
         """The model has moved to a device, which needs pages that it can copy into."""
+        self.side.finish()
         self._remove_slots()
         self._models.refresh()
 
@@ -146,6 +149,7 @@ class WeightKeeper:
 
     def keep(self, step: int, confirmed: int, device: Device, room: int, *, at_fault: bool = False) -> None:
         """`confirmed` is the newest step that the device has finished; `room` is the spool's budget for weights."""
+        self.side.finish()
         now = perf_counter()
         self._credit += (now - self._clock) * SHARE_OF_TIME
         self._clock = now
@@ -163,12 +167,14 @@ class WeightKeeper:
         if self._seen != self._models.revision:
             self._choose(everything, device, room)
             self._seen = self._models.revision
-        if not (weights := [everything[position] for position in self._chosen]):
+        weights = everything if len(everything) == len(self._chosen) else [everything[at] for at in self._chosen]
+        if not weights:
             return
-        if any(weight.table.get(weight.key) is None for weight in weights):
+        try:
+            wanted = signature(weights)
+        except (KeyError, AttributeError):
             self._models.refresh()  # a parametrisation or pruning took one away
             return
-        wanted = signature(weights)
         if self._slots is None or self._slots.signature != wanted:
             self._size = sum(aligned(weight.tensor.nbytes) for weight in weights)
             self._allocate(weights, device, max(room, 2 * self._size), at_fault)
@@ -177,13 +183,27 @@ class WeightKeeper:
             self._copy(self._slots, slot, weights, step + at_fault / 2, device)
 
     def _copy(self, slots: _Slots, slot: int, weights: list[Weight], word: float, device: Device) -> None:
-        started, first_use = perf_counter(), not slots.steps[slot]
+        first_use, targets, sources = (
+            not slots.steps[slot],
+            slots.views[slot],
+            [table[key] for *_, table, key in weights],
+        )
         struct.pack_into("<d", slots.pages.memory, slot * 8, 0)
         slots.steps[slot] = int(word)
-        with torch.no_grad():
-            device.copy(slots.views[slot], [weight.tensor for weight in weights])
-        device.commit(slots.words, slot, word)
-        self._cost = self._size / device.bytes_per_second
-        if not first_use:  # the first copy into a slot also pays for its page faults
-            self._cost = max(self._cost, perf_counter() - started)
-        self._credit = min(self._credit - self._cost, max(self._cost, _FIRST_CREDIT_SECONDS))
+
+        def copy() -> None:
+            started = perf_counter()
+            with torch.no_grad():
+                device.copy(targets, sources)
+            device.commit(slots.words, slot, word)
+            # The first copy into a slot also pays for its page faults.
+            self._cost = max(self._size / device.bytes_per_second, 0 if first_use else perf_counter() - started)
+            self._credit = min(self._credit - self._cost, max(self._cost, _FIRST_CREDIT_SECONDS))
+
+        if self._size < ALWAYS_BELOW or not isinstance(device, CpuDevice) or word % 1 or not self.side.has_spare_core:
+            return copy()
+        # Buffers change during the forward pass.
+        sources = [
+            source.clone() if weight.is_buffer else source for weight, source in zip(weights, sources, strict=True)
+        ]
+        self.side.start(copy)

@@ -8,6 +8,7 @@ from typing import Any
 
 from lastgood import documents
 from lastgood.documents import Json
+from lastgood.hook.mapped_files import MappedFiles
 from lastgood.spool import batch_files, layout
 
 MIN_STEPS, USUAL_STEPS, MAX_STEPS = 4, 8, 96
@@ -45,6 +46,7 @@ class Window:
         self.kept: dict[str, Stored] = {}  # last good batches that have left `entries`
         self.live: set[Stored] = set()
         self.bytes = 0
+        self.files = MappedFiles(str(spool))
         self._spool, self._spool_name = spool, str(spool)
         self._last_good: dict[str, Stored] = {}
 
@@ -57,7 +59,7 @@ class Window:
     def release(self, stored: Stored) -> None:
         self.live.discard(stored)
         self.bytes -= stored.size
-        if stored.record["file"]:
+        if stored.record["file"] and not self.files.release(stored.record["file"], reuse=not stored.frozen):
             recycle = stored.size >= batch_files.LARGE and not stored.frozen
             batch_files.release(self._spool_name, stored.record["file"], recycle=recycle)
 
@@ -92,5 +94,5 @@ class Window:
         """Remove what workers wrote ahead for passes that are over."""
         used = {stored.record["file"] for stored in self.live}
         for name in os.listdir(self._spool / layout.BATCHES):
-            if name not in used and name.partition("-")[0] not in prefixes:
+            if name not in used and name not in self.files and name.partition("-")[0] not in prefixes:
                 batch_files.release(self._spool_name, name, recycle=False)

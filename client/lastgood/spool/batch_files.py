@@ -36,10 +36,14 @@ def _claim_free_file(spool: str, path: str) -> None:
             return
 
 
+def encode_header(header: Json) -> bytes:
+    text = to_json(header).encode()
+    return _LENGTH.pack(len(text)) + text
+
+
 def write(spool: str, name: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> int:
     """Return the file's size. On OSError no file is left."""
-    text = to_json(header).encode()
-    buffers = [_LENGTH.pack(len(text)) + text, *blobs]
+    buffers = [encode_header(header), *blobs]
     size = len(buffers[0]) + blob_bytes
     path = f"{spool}/{BATCHES}/{name}"
     if size >= LARGE:

@@ -1,4 +1,4 @@
-"""`lastgood scan ID` and `lastgood scan -- COMMAND`: exit 0 if nothing is found, 1 on findings, 125 if it could not run."""
+"""`lastgood scan ID` and `lastgood scan -- COMMAND`: exit 0 if all is well, 1 on findings, 125 if it could not run."""
 
 import argparse
 import os

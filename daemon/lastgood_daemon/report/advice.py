@@ -82,7 +82,7 @@ def _not_remapped(incident: Json) -> str | None:
     (values, owner), size = _surveyed(incident), _labels(incident).get("size")
     if size and 1 < len(values) <= size and sum(value >= size for value in values) > 1:
         shown = words.ranges(values) if values[0] >= 0 else words.numbers(values[:12])
-        return f"{owner.capitalize()} has the labels {shown}, and the head has {size} outputs. Map them to 0 to {size - 1}."
+        return f"The labels of {owner} are {shown}, and the head has {size} outputs. Map them to 0 to {size - 1}."
     return None
 
 
@@ -94,15 +94,15 @@ def _small_table(incident: Json) -> str | None:
         or min(failure["values"], default=-1) < 0
     ):
         return None
-    table, largest = failure.get("module") or "The embedding", max(failure["values"])
+    table, size, largest = failure.get("module") or "The embedding", failure["size"], max(failure["values"])
     if failure.get("counts_up"):
-        return f"{table} has {failure['size']} positions, and the input needs {largest + 1}. Truncate it, or enlarge the table."
+        return f"{table} has {size} positions, and the input needs {largest + 1}. Truncate it, or enlarge the table."
     hint = (
         " (after adding tokens, call resize_token_embeddings)"
         if table.endswith(("wte", "embed_tokens", "word_embeddings"))
         else ""
     )
-    return f"{table} has {failure['size']} rows, so id {largest} needs {largest + 1}. Enlarge it{hint}, or map such ids into it."
+    return f"{table} has {size} rows, and id {largest} needs {largest + 1}. Enlarge it{hint}, or map such ids into it."
 
 
 def _probabilities(incident: Json) -> str | None:
@@ -124,18 +124,20 @@ def _first_non_finite(incident: Json) -> str | None:
         and first.get("value") == "inf"
         and op not in ("log", "div", "reciprocal", "rsqrt")
     ):
-        return f"{op}{words.at(first)} overflows float16, whose largest value is 65504. Use bfloat16, run it in float32, or scale the values down."
+        return f"{op}{words.at(first)} overflows float16, which ends at 65504. Use bfloat16 or float32, or scale down."
     if first.get("from_infinite_mask") and "softmax" in str(op):
         return (
             f"Every entry of a row is masked with -inf before the softmax{words.at(first)}. Leave one entry unmasked."
         )
     if first.get("phase") == "backward" and op == "sqrt":
         return f"The gradient of sqrt is infinite at 0. Add a small epsilon under the root{words.at(first)}."
-    if str(op).startswith("nll_loss") and first.get("phase") == "forward" and not first.get("from_infinite_mask"):
-        return "Every target of the batch is ignored, so the mean loss is 0/0. Drop such samples, or sum and divide safely."
+    is_mean = str(op).startswith("nll_loss") and first.get("phase") == "forward" and first.get("value") == "nan"
+    if is_mean and not first.get("from_infinite_mask"):
+        return "Every target of the batch is ignored, so the mean loss is 0/0. Drop such samples."
     lowest = ((incident.get("made_by") or {}).get("before") or {}).get("min", extent[0] if extent else 0)
-    if op in ("pow", "pow_", "sqrt", "log") and first.get("phase") != "backward" and float(lowest) < 0:
-        return f"{op}{words.at(first)} gets a negative value ({words.number(lowest)}). Clamp its input, or apply it earlier."
+    is_nan = first.get("value") == "nan" and first.get("phase") != "backward"
+    if op in ("pow", "pow_", "power", "sqrt", "log") and is_nan and float(lowest) < 0:
+        return f"{op}{words.at(first)} gets a negative value ({words.number(lowest)}). Clamp it, or change the order."
     return None
 
 

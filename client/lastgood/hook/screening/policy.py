@@ -170,9 +170,8 @@ class Screening:
         self._skipped |= {
             (arrival.source, indices[row] if indices else -self._skips + at) for at, row in enumerate(bad)
         }
-        write_line(
-            f"skipped in {message}{self._quarantine(arrival, [indices[row] for row in bad], breaches[0]) if indices else ''}"
-        )
+        listed = self._quarantine(arrival, [indices[row] for row in bad], breaches[0]) if indices else ""
+        write_line(f"skipped in {message}{listed}")
         if len(self._skipped) > self._settings.skip_budget:
             budget = f"{len(self._skipped)} different samples, over the budget of {self._settings.skip_budget:g}"
             raise BadBatchError(

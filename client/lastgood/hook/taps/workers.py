@@ -50,7 +50,9 @@ class _Worker:
         host = [leaf for leaf in parts.leaves.values() if not isinstance(leaf, torch.Tensor) or leaf.is_cpu]
         dense = [leaf for leaf in host if getattr(leaf, "layout", torch.strided) is torch.strided]
         if len(host) == len(parts.leaves) and sum(leaf.nbytes for leaf in dense) >= LARGE:
-            envelope.written = write_batch(envelope.batch, parts, self._destination, envelope.indices, envelope.rng)
+            envelope.written = write_batch(
+                envelope.batch, parts, self._destination, plain_indices(envelope.indices), envelope.rng
+            )
             self._screen(envelope.written, parts.leaves, plain_indices(envelope.indices))
 
     def _screen(self, written: Written, leaves: dict[str, Any], indices: Any) -> None:

@@ -1,0 +1,69 @@
+# Each target sets up what it needs. PYTHON is the interpreter that environments are made from.
+PYTHON ?= python3
+BIN := .venv/bin
+CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/daemon:$(CURDIR)/protos
+PYTEST := -m pytest -q -n 2 --dist loadfile
+
+# A GPU host often has its own torch and no network, so these two run on it as it is, from the checkout.
+HAS_GPU = $(shell $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo yes)
+ON_GPU = $(if $(HAS_GPU),$(CHECKOUT) $(PYTHON),$(MAKE) -s $(1) && $(BIN)/python)
+
+.PHONY: demo test lint test-gpu test-frameworks test-faults test-vision test-oldest test-install bench protos
+
+demo: .venv/.base
+	$(BIN)/lastgood demo
+
+test: .venv/.dev
+	$(BIN)/python $(PYTEST)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-gpu:
+	$(call ON_GPU,.venv/.dev) -m pytest -q -rs -m gpu
+
+bench:
+	$(call ON_GPU,.venv/.frameworks) -m benchmarks $(ARGS)
+
+test-frameworks: .venv/.frameworks
+	$(BIN)/python $(PYTEST) --dist load -m frameworks
+
+test-faults: .venv/.dev
+	$(BIN)/python $(PYTEST) -m 'not gpu' tests/faults
+
+test-install: .venv/.dev
+	$(BIN)/python -m pytest -q -m install
+
+# torchvision does not import beside the pinned torch, so it gets an environment of its own.
+test-vision: .venv-vision/.ready
+	.venv-vision/bin/python $(PYTEST) -m vision
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/python $(PYTEST) tests/hook tests/replay tests/screening tests/preconditions tests/alone
+
+protos: .venv/.dev
+	$(BIN)/python -m grpc_tools.protoc -Iprotos --descriptor_set_out=protos/lastgood_protos/v1.binpb lastgood/v1/watchdog.proto
+
+.venv/.base: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -qq torch==2.13.0 -e .
+	touch $@
+
+.venv/.dev .venv/.frameworks: .venv/.%: .venv/.base
+	$(BIN)/pip install -qq torch==2.13.0 -e '.[dev,$*]'
+	touch $@
+
+TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis pillow pyyaml
+
+.venv-vision/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -qq torch==2.14.1 torchvision==0.29.1 opencv-python-headless $(TEST_TOOLS) -e .
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -qq torch==2.4.1 'numpy<2' protobuf==3.20.3 grpcio==1.62.3 $(TEST_TOOLS) -e .
+	touch $@

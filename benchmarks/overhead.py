@@ -1,0 +1,148 @@
+"""What lastgood costs a training loop, beside the usual alternatives.
+
+Live processes take turns in short shuffled blocks, and each figure is the median of the paired results.
+"""
+
+import contextlib
+import importlib.util
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+
+from benchmarks.harness import LASTGOOD, ROOT, Row, processes_of, scratch
+
+WATCHED, OVER_BUDGET = "lastgood", "lastgood, over its spool budget"
+_FLAGS = {WATCHED: [], OVER_BUDGET: ["--spool-budget", "10M"]}
+_NEEDS = {"tensorboard": "tensorboard", "DebugUnderflowOverflow": "transformers"}
+_ALTERNATIVES = ("tensorboard", "torch.save", "detect_anomaly", "DebugUnderflowOverflow")
+
+
+class Trainer:
+    def __init__(self, workload: str, variant: str, variables: dict[str, str]) -> None:
+        command = [sys.executable, str(ROOT / "benchmarks/workloads.py"), workload, variant]
+        if variant in _FLAGS:
+            command = [*LASTGOOD, "run", "--stall-seconds", "0", *_FLAGS[variant], "--", *command]
+        quiet = subprocess.DEVNULL if variant == OVER_BUDGET else None
+        self.process = subprocess.Popen(
+            command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=quiet, text=True
+        )
+
+    def steps(self, count: int) -> dict[str, float]:
+        """Seconds per step: in all, and in the hook."""
+        assert self.process.stdin and self.process.stdout
+        print(count, file=self.process.stdin, flush=True)
+        return {key: value / count for key, value in json.loads(self.process.stdout.readline()).items()}
+
+
+@contextlib.contextmanager
+def trainers(workload: str, variants: list[str], variables: dict[str, str]) -> Iterator[dict[str, Trainer]]:
+    started = {variant: Trainer(workload, variant, variables) for variant in variants}
+    try:
+        yield started
+    finally:
+        for trainer in started.values():
+            trainer.process.communicate()
+
+
+def take_turns(
+    workload: str, variants: list[str], rounds: int, block: int, warm_up: int
+) -> dict[str, list[dict[str, float]]]:
+    order = random.Random(0)
+    with scratch() as (_, variables), trainers(workload, variants, variables) as running:
+        for trainer in running.values():
+            trainer.steps(warm_up)
+        times: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
+        for _ in range(rounds):
+            for variant in order.sample(variants, len(variants)):
+                times[variant].append(running[variant].steps(block))
+    return times
+
+
+def _ratio(times: dict[str, list[dict[str, float]]], variant: str) -> str:
+    pairs = zip(times[variant], times["bare"], strict=True)
+    return f"{statistics.median(own['seconds'] / bare['seconds'] for own, bare in pairs):.3f}x"
+
+
+def step_times(workload: str, quick: bool) -> Iterator[Row]:
+    name = workload.upper()
+    times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], 8 if quick else 40, 3, 8)
+    yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
+    yield f"{name}: a second bare process", _ratio(times, "control"), ""
+    yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.02x"
+    share = statistics.median(t["hook"] / t["seconds"] for t in times[WATCHED])
+    yield f"{name}: the hook's own time", f"{share:.2%}", "1%"
+    yield f"{name}: {OVER_BUDGET}", _ratio(times, OVER_BUDGET), "1.02x"
+    others = [variant for variant in _ALTERNATIVES if importlib.util.find_spec(_NEEDS.get(variant, "torch"))]
+    times = take_turns(workload, ["bare", *others], 3 if quick else 10, 3, 3)
+    yield from ((f"{name}: {variant}", _ratio(times, variant), "") for variant in others)
+
+
+def fixed_cost(quick: bool) -> Iterator[Row]:
+    times = take_turns("tiny", ["bare", "control", WATCHED], 10 if quick else 40, 200, 200)
+    for variant, target in (("control", ""), (WATCHED, "300 us")):
+        added = statistics.median(
+            own["seconds"] - bare["seconds"] for own, bare in zip(times[variant], times["bare"], strict=True)
+        )
+        yield (
+            f"Tiny model: added to a step by {'a second bare process' if variant == 'control' else variant}",
+            f"{1e6 * added:.0f} us",
+            target,
+        )
+
+
+def large_batch(quick: bool) -> Iterator[Row]:
+    times = take_turns("large", [WATCHED], 5 if quick else 20, 1, 8)
+    yield (
+        "154 MB batch: cost to the training thread",
+        f"{1000 * statistics.median(t['hook'] for t in times[WATCHED]):.2f} ms",
+        "3 ms",
+    )
+
+
+def start_up(quick: bool) -> Iterator[Row]:
+    def until_first_step(variant: str) -> float:
+        started = time.perf_counter()
+        with scratch() as (_, variables), trainers("tiny", [variant], variables) as running:
+            running[variant].steps(1)
+            return time.perf_counter() - started
+
+    added = [until_first_step(WATCHED) - until_first_step("bare") for _ in range(3 if quick else 7)]
+    yield "Added start-up time, to the end of the first step", f"{statistics.median(added):.2f} s", "0.5 s"
+
+
+def memory(quick: bool) -> Iterator[Row]:
+    first, last = (2_000, 20_000) if quick else (10_000, 100_000)
+    parts = {
+        "rank": ("workloads.py", "flat"),
+        "relay": ("lastgood.relay", "flat, 60 MB"),
+        "daemon": ("server.embedded", "flat, 100 MB"),
+    }
+    with scratch() as (_, variables), trainers("tiny", [WATCHED], variables) as running:
+        sizes = []
+        for count in (first, last - first):
+            running[WATCHED].steps(count)
+            time.sleep(1)
+            found = {part: processes_of(variables, mark) for part, (mark, _) in parts.items()}
+            sizes.append({part: max(p.memory_info().rss for p in found[part]) / 1e6 for part in parts})
+    for part, (_, target) in parts.items():
+        yield (
+            f"Resident memory of the {part}, step {first:,} and {last:,}",
+            f"{sizes[0][part]:.1f}, {sizes[1][part]:.1f} MB",
+            target,
+        )
+
+
+def measure(quick: bool = False) -> list[Row]:
+    parts = (
+        step_times("cnn", quick),
+        step_times("lm", quick),
+        fixed_cost(quick),
+        large_batch(quick),
+        start_up(quick),
+        memory(quick),
+    )
+    return [row for part in parts for row in part]

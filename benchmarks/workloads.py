@@ -1,0 +1,125 @@
+"""One trainer of the overhead benchmark. For each number on stdin it runs that many steps, and prints the times."""
+
+import itertools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SCALE = 8 if DEVICE.type == "cuda" else 1  # a GPU needs far more work for a step of the same length
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, words: int, width: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(words, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+        self.layers = nn.TransformerEncoder(layer, 4, enable_nested_tensor=False)
+        self.head = nn.Linear(width, words)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.head(self.layers(self.embed(tokens))).flatten(0, 1)
+
+
+class LargeBatches(Dataset[tuple[torch.Tensor, torch.Tensor]]):
+    def __len__(self) -> int:
+        return 10_000
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return torch.full((256, 3, 224, 224), index / 1000), torch.arange(256) % 10
+
+
+class Corner(nn.Linear):
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return super().forward(images[:, 0, 0, :16])
+
+
+def cnn() -> tuple[nn.Module, Any]:
+    widths = [3, *(width * SCALE for width in (32, 64, 128))]
+    blocks = [
+        nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
+        for before, after in itertools.pairwise(widths)
+    ]
+    model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10))
+    data = TensorDataset(torch.randn(512 * SCALE, 3, 64, 64), torch.randint(10, (512 * SCALE,)))
+    return model, DataLoader(data, batch_size=32 * SCALE, shuffle=True)
+
+
+def lm() -> tuple[nn.Module, Any]:
+    text = torch.randint(10_000, (4096, 64 * SCALE + 1))
+    loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8 * SCALE, shuffle=True)
+    return LanguageModel(10_000, 128 * SCALE), loader
+
+
+def tiny() -> tuple[nn.Module, Any]:
+    data = TensorDataset(torch.randn(4096, 16), torch.randint(4, (4096,)))
+    return nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4)), DataLoader(data, batch_size=8, shuffle=True)
+
+
+def large() -> tuple[nn.Module, Any]:
+    return Corner(16, 10), DataLoader(LargeBatches(), batch_size=None, num_workers=1)
+
+
+def endless(loader: Any) -> Iterator[Any]:
+    while True:
+        yield from loader
+
+
+def after_each_step(variant: str, model: nn.Module, folder: Path) -> Callable[[int, torch.Tensor, Any], None]:
+    if variant == "tensorboard":
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer = SummaryWriter(str(folder))
+
+        def log(step: int, loss: torch.Tensor, _batch: Any) -> None:
+            writer.add_scalar("loss", loss.item(), step)
+            writer.add_scalar("gradient norm", nn.utils.clip_grad_norm_(model.parameters(), float("inf")).item(), step)
+
+        return log
+    if variant == "torch.save":
+        return lambda step, _loss, batch: torch.save((batch, model.state_dict()), folder / f"{step % 2}.pt")
+    if variant == "detect_anomaly":
+        torch.autograd.set_detect_anomaly(True)
+    if variant == "DebugUnderflowOverflow":
+        from transformers.debug_utils import DebugUnderflowOverflow
+
+        DebugUnderflowOverflow(model)
+    return lambda *_: None
+
+
+def hook_seconds() -> float:
+    module = sys.modules.get("lastgood.hook.boundary")
+    return module.boundary.seconds if module else 0.0
+
+
+def main(workload: str, variant: str, folder: Path) -> None:
+    torch.manual_seed(0)
+    model, loader = {"cnn": cnn, "lm": lm, "tiny": tiny, "large": large}[workload]()
+    model.to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    extra, batches, step = after_each_step(variant, model, folder), endless(loader), 0
+    for line in sys.stdin:
+        started, in_hook = time.perf_counter(), hook_seconds()
+        for _ in range(int(line)):
+            inputs, targets = batch = next(batches)
+            loss = nn.functional.cross_entropy(model(inputs.to(DEVICE)), targets.to(DEVICE).flatten())
+            optimizer.zero_grad()
+            loss.backward()
+            extra(step := step + 1, loss, batch)
+            optimizer.step()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        print(json.dumps({"seconds": time.perf_counter() - started, "hook": hook_seconds() - in_hook}), flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(sys.argv[1], sys.argv[2], Path(scratch))

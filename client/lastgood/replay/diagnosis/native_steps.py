@@ -1,0 +1,77 @@
+"""Shows a flow the steps that Python's tracing cannot see into: torch ops and OpenCV calls."""
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lastgood import places
+from lastgood.replay.diagnosis.flow import Flow
+from lastgood.replay.diagnosis.torch_private import TorchDispatchMode
+
+_OPENCV_MODES = {0: "nearest", 1: "bilinear", 2: "bicubic", 3: "area", 4: "lanczos", 5: "bilinear", 6: "nearest"}
+_OPENCV_MODE_AT = {"resize": 5, "warpAffine": 4, "warpPerspective": 4, "remap": 3}  # among the arguments
+_OPENCV_TRACED = (*_OPENCV_MODE_AT, "GaussianBlur", "blur", "copyMakeBorder", "imread")
+_GRID_MODES = ("bilinear", "nearest", "bicubic")
+
+
+class TorchOps(TorchDispatchMode):
+    def __init__(self, flow: Flow) -> None:
+        super().__init__()
+        self._flow = flow
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name, mode = op.overloadpacket.__name__, None
+        if name.startswith(("empty", "new_empty", "set_", "resize", "_local")):  # their memory holds anything
+            return op(*args, **(kwargs or {}))
+        if resampling := re.search(r"upsample_([a-z]+)", name):
+            name, mode = "interpolate", resampling[1]
+        elif name.startswith("grid_sampler"):
+            name, mode = "grid_sample", _GRID_MODES[args[2]]
+        listed = (item for arg in args[name == "copy_" :] for item in (arg if type(arg) is list else [arg]))
+        operands = self._flow.watching(self._flow.passed, [item for item in listed if isinstance(item, torch.Tensor)])
+        result = op(*args, **(kwargs or {}))
+        self._flow.watching(self._flow.op_ended, name, mode, operands, result)
+        return result
+
+
+@contextlib.contextmanager
+def opencv_traced(flow: Flow | None, on_open: Callable[[Any], None]) -> Iterator[None]:
+    """Its functions are written in C, so a trace would show neither their arguments nor the files they open."""
+    cv2, threads = sys.modules.get("cv2"), [threading.get_ident()]
+
+    def traced(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.get("src", kwargs.get("filename"))
+        if name == "imread":
+            on_open(first)
+        if name == "imread" or flow is None or threading.get_ident() not in threads:
+            return original(*args, **kwargs)
+        operands = flow.watching(flow.passed, first)
+        result = original(*args, **kwargs)
+        mode = None
+        if at := _OPENCV_MODE_AT.get(name):
+            flags = args[at] if len(args) > at else kwargs.get("interpolation", kwargs.get("flags"))
+            mode = _OPENCV_MODES.get(1 if flags is None else int(flags) & 7)
+        flow.watching(flow.op_ended, f"cv2.{name}", mode, operands, result)
+        return result
+
+    # The user's modules may have imported them by name.
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())] if cv2 else []
+    spaces = (
+        [vars(cv2), *(space for space in modules if places.is_users(str(space.get("__file__") or "<")))] if cv2 else []
+    )
+    originals = {name: getattr(cv2, name) for name in _OPENCV_TRACED if hasattr(cv2, name)}
+    swapped = [(space, name) for space in spaces for name in originals if space.get(name) is originals[name]]
+    for space, name in swapped:
+        space[name] = functools.partial(traced, name, originals[name])
+    try:
+        yield
+    finally:
+        threads.clear()
+        for space, name in swapped:
+            space[name] = originals[name]

@@ -1,0 +1,105 @@
+"""Drives a recorder in this process as the taps would, without patching torch or starting a relay."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lastgood import documents
+from lastgood.bundle.manifest import new_id
+from lastgood.bundle.writer import BundleWriter
+from lastgood.hook import boundary as boundary_module
+from lastgood.hook import spool_writer
+from lastgood.hook.boundary import boundary
+from lastgood.hook.recorder import Recorder
+from lastgood.relay.capture import Sealer
+from lastgood.settings import Settings
+from lastgood.spool import layout
+from lastgood.spool.reader import SpoolReader
+
+
+class _NoEnding:
+    """The real one takes over this process's signal handlers."""
+
+    def __init__(self, _spool):
+        self.error = None
+
+    def note(self, error=None, **_notes):
+        self.error = error or self.error
+
+
+class Rig:
+    def __init__(self, folder, device=None, width=4, **settings):
+        self.folder, self.device = folder, device
+        self.settings = Settings(
+            state_dir=folder / "state", spool_dir=folder / "spools", learn_limits=False, **settings
+        )
+        self.recorder = Recorder(
+            self.settings, str(folder), {}, lambda t: device if device and device.holds(t) else None
+        )
+        boundary.listener = self.recorder
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 1))
+        self.weights = {}
+        self._loader = DataLoader(range(1000), batch_size=3)
+        self._pass = None
+        self._numbers = itertools.count(1)
+
+    def fetch(self, batch, indices=(0, 1, 2)):
+        self._pass = self._pass or boundary("open_pass", self._loader, False)[0]
+        before = boundary("before_fetch", self._pass, sys._getframe())
+        boundary("after_fetch", self._pass, batch, before, list(indices), None)
+
+    def step(self, poison=False, fault=False, lag=3, from_loader=True, extra=None):
+        """Step N trains on a batch whose targets are all N."""
+        number = next(self._numbers)
+        inputs, targets = torch.randn(3, 4), torch.full((3,), float(number))
+        if from_loader:
+            host = [self.device.on_host(t.clone()) for t in (inputs, targets)] if self.device else [inputs, targets]
+            self.fetch(host)
+        self.weights[number] = {name: value.clone() for name, value in self.model.state_dict().items()}
+        boundary("forward", self.model, (inputs,) if from_loader else (inputs, targets), {})
+        if fault:
+            self.device.fault_here()
+        loss = (self.model(inputs)[:, 0] - targets).square().mean() * (float("nan") if poison else 1)
+        if extra:
+            extra(loss)
+        self.model.zero_grad()
+        boundary("backward_starting", loss)
+        loss.backward()
+        boundary("backward_done")
+        with torch.no_grad():
+            for parameter in self.model.parameters():
+                parameter -= 1e-9 * parameter.grad.sign() + 1e-6
+        if self.device:
+            self.device.next_step(lag)
+        return loss
+
+    @property
+    def spool(self):
+        return self.recorder.spool.folder
+
+    def seal(self, folder=None, kind="ending"):
+        sealer = Sealer(documents.read(self.spool / layout.IDENTITY), {}, contents=True, keep_secrets=False)
+        report = {"id": new_id(0), "kind": kind, "rank": 0}
+        with BundleWriter(self.folder) as writer:
+            recording = sealer.fill(writer, SpoolReader(folder or self.spool), report, None, False)
+            return writer.commit(self.folder / report["id"], report, recording).verify()
+
+    @staticmethod
+    def tensors(bundle, entry):
+        return load_file(bundle.path(f"{entry['path']}.safetensors"))
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool_writer, "start_relay", lambda _spool: None)
+    monkeypatch.setattr(spool_writer, "Ending", _NoEnding)
+    monkeypatch.setattr(spool_writer.SpoolWriter, "look_after_relay", lambda _self: None)
+    monkeypatch.setattr(boundary_module, "_warned", set())
+    yield lambda *args, **options: Rig(tmp_path, *args, **options)
+    boundary.listener = None

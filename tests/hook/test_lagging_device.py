@@ -1,0 +1,114 @@
+"""The hook against a device that runs behind the host and then faults."""
+
+import pytest
+import torch
+
+from lastgood.hook.boundary import boundary
+from lastgood.spool.reader import SpoolReader
+from tests.support.lagging_device import ERROR, LaggingDevice
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return LaggingDevice(monkeypatch)
+
+
+def test_the_double_notices_a_wait(device):
+    torch.ones(1).item()
+    assert device.offences == ["waited for the device in Tensor.item"]
+
+
+@pytest.mark.parametrize("lag", [1, 3, 20])
+def test_the_failing_step_survives_however_far_the_host_ran_ahead(rig, device, lag):
+    job = rig(device)
+    for number in range(1, 31 + lag):
+        job.step(fault=number == 30, lag=lag)
+    device.raises = True
+    boundary("failed", RuntimeError(ERROR))
+    job.recorder.exiting()
+    assert device.offences == []
+
+    bundle = job.seal()
+    steps = {step["step"]: step for step in bundle.recording["steps"]}
+    assert [number for number, step in steps.items() if not step["good"]] == list(range(30, 31 + lag))
+    assert steps[29]["good"]
+    for number in (29, 30):
+        assert torch.equal(
+            job.tensors(bundle, steps[number]["batches"][0])["batch[1]"], torch.full((3,), float(number))
+        )
+    snapshots = bundle.recording["weights"]["snapshots"]
+    assert snapshots and max(snapshot["step"] for snapshot in snapshots) <= 30
+    if lag <= 3:
+        assert snapshots[-1]["step"] == 30
+    for snapshot in snapshots:
+        kept = job.tensors(bundle, snapshot)
+        assert all(
+            torch.equal(kept[f"Sequential#0.{name}"], value) for name, value in job.weights[snapshot["step"]].items()
+        )
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_statistics_arrive_late_and_right(rig, monkeypatch, shares):
+    device = LaggingDevice(monkeypatch, shares)
+    job = rig(device)
+    losses = [job.step(extra=lambda loss: boundary("track", "twice", 2 * loss)).detach() for _ in range(10)]
+    assert device.offences == []
+    steps = SpoolReader(job.spool).recent_statistics(10)
+    assert [step["confirmed"] for step in steps[:5]] == [True] * 5 and not any(s["confirmed"] for s in steps[6:])
+    assert [step["loss"] for step in steps[:5]] == [loss.item() for loss in losses[:5]]
+    assert steps[0]["fields"][-1] == {
+        "name": "twice",
+        "min": 2 * steps[0]["loss"],
+        "max": 2 * steps[0]["loss"],
+        "non_finite": 0,
+    }
+    assert steps[7]["loss"] is None and steps[0]["gradient_norm"] > 0
+    assert bool(job.seal().recording["weights"]["snapshots"]) == shares
+
+
+def test_a_nan_that_lands_late_still_freezes_its_own_batch(rig, device):
+    job = rig(device)
+    for number in range(1, 60):
+        job.step(poison=number == 12, lag=6)
+    assert device.offences == []
+    (frozen,) = job.spool.glob("frozen-*")
+    bundle = job.seal(frozen, "non_finite")
+    failing = next(step for step in bundle.recording["steps"] if not step["good"])
+    assert failing["step"] == 12
+    assert torch.equal(job.tensors(bundle, failing["batches"][0])["batch[1]"], torch.full((3,), 12.0))
+
+
+def test_inputs_that_are_already_on_the_device_are_copied_without_waiting(rig, device):
+    job = rig(device)
+    for number in range(1, 13):
+        job.step(fault=number == 10, lag=2, from_loader=False)
+    assert device.offences == []
+    bundle = job.seal()
+    batches = {step["step"]: step["batches"][0] for step in bundle.recording["steps"]}
+    assert torch.equal(job.tensors(bundle, batches[10])['batch["args"][1]'], torch.full((3,), 10.0))
+    assert "the device failed before it was copied" in batches[11]["lacks"][0]
+
+
+def test_a_check_is_read_only_once_its_step_has_landed(rig, device):
+    job = rig(device)
+    events = lambda: [SpoolReader(job.spool).events.record(1)]  # noqa: E731
+    job.step(extra=lambda loss: boundary("check", loss >= 0, "never fails"))
+    job.step(extra=lambda loss: boundary("check", loss < 0, "the loss is negative"))
+    assert events() == [None]
+    for _ in range(6):
+        job.step()
+    assert device.offences == []
+    assert [(event["kind"], event["step"], event["message"]) for event in events()] == [
+        ("check", 2, "the loss is negative")
+    ]
+
+
+def test_meeting_the_fault_first_is_silent_and_is_the_last_use_of_the_device(rig, device, capsys):
+    job = rig(device)
+    job.step(fault=True)
+    device.raises = True
+    job.step()
+    job.step()
+    assert device.offences == ["used the device after its fault"]  # the call by which it found out
+    assert job.recorder.spool.ending.error["family"] == "unknown_assert"
+    assert capsys.readouterr().err == ""

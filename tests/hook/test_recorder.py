@@ -1,0 +1,191 @@
+import collections
+import dataclasses
+import os
+import random
+import signal
+
+import numpy
+import pytest
+import torch
+
+from lastgood.hook import rng, structure, weights
+from lastgood.hook.boundary import boundary
+from lastgood.hook.health import Health
+from lastgood.replay.inside.recorded import Recorded
+from lastgood.spool import layout, sections
+from lastgood.spool.reader import SpoolReader
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scene:
+    image: torch.Tensor
+    names: list
+
+
+class Slotted:
+    __slots__ = ("values",)
+
+    def __init__(self, values):
+        self.values = values
+
+
+def recorded(job, batch):
+    job.fetch(batch)
+    bundle = job.seal()
+    return bundle, bundle.recording["steps"][-1]["batches"][0]
+
+
+BATCHES = {
+    "nested": {"x": (torch.arange(6).view(2, 3), [torch.ones(2, dtype=torch.bfloat16), "é\n"]), 3: float("inf")},
+    "named tuple": Pair(torch.tensor([True, False]), numpy.arange(4.0)[::2]),
+    "dataclass": Scene(torch.arange(12.0).view(3, 4).t(), ["a", None]),
+    "slots": Slotted(torch.tensor([1 + 2j])),
+    "empty": [torch.zeros(0, 3), (), {}, torch.tensor(7)],
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_batch_comes_back_with_its_classes_and_values(rig, name):
+    bundle, entry = recorded(rig(), BATCHES[name])
+    assert entry["lacks"] == []
+    again = Recorded(bundle, "cpu").batch(entry, fetch_again=None)
+    before, after = structure.take_apart(BATCHES[name]), structure.take_apart(again)
+    assert type(again) is type(BATCHES[name]) and after.tree == before.tree
+    for path, leaf in before.leaves.items():
+        assert type(after.leaves[path]) is type(leaf) and after.leaves[path].dtype == leaf.dtype
+        assert after.leaves[path].tolist() == leaf.tolist()
+
+
+def test_a_batch_is_kept_as_it_was_before_the_script_changed_it(rig):
+    job, labels = rig(), torch.tensor([1, 2, 3])
+    job.fetch([labels])
+    labels.zero_().resize_(100)
+    bundle = job.seal()
+    assert job.tensors(bundle, bundle.recording["steps"][0]["batches"][0])["batch[0]"].tolist() == [1, 2, 3]
+
+
+def test_what_is_over_the_budget_goes_largest_first_and_is_named(rig, capsys):
+    job = rig(spool_budget=layout.FIXED_BYTES + (1 << 20))
+    bundle, entry = recorded(job, {"image": torch.ones(1 << 20), "label": torch.tensor([5])})
+    assert entry["lacks"] == ['batch["image"]: it is over the spool\'s budget']
+    assert job.tensors(bundle, entry)['batch["label"]'].tolist() == [5]
+    assert capsys.readouterr().err.count("lastgood:") == 1
+
+
+def test_weights_over_the_budget_are_absent_and_the_batches_stay(rig):
+    job = rig(width=100_000, spool_budget=layout.FIXED_BYTES + (1 << 20))
+    job.step()
+    recording = job.seal().recording
+    assert recording["weights"] == {"snapshots": [], "absent": "they are over the spool's budget"}
+    assert recording["steps"][0]["batches"][0]["lacks"] == []
+
+
+def test_large_weights_are_exact_when_a_step_turns_non_finite(rig, monkeypatch):
+    monkeypatch.setattr(weights, "SHARE_OF_TIME", 0)
+    monkeypatch.setattr(weights, "_FIRST_CREDIT_SECONDS", 0)
+    job = rig(width=100_000)
+    for number in range(1, 7):
+        job.step(poison=number == 5)
+    bundle = job.seal(next(job.spool.glob("frozen-*")), "non_finite")
+    (snapshot,) = bundle.recording["weights"]["snapshots"]
+    assert (snapshot["step"], snapshot["at_fault"]) == (5, True)
+    assert torch.equal(job.tensors(bundle, snapshot)["Sequential#0.0.weight"], job.weights[5]["0.weight"])
+
+
+def test_weights_copied_beside_the_forward_pass_are_those_that_the_step_began_with(rig, monkeypatch):
+    monkeypatch.setattr(weights, "SHARE_OF_TIME", 1000)
+    job = rig(width=100_000)
+    for _ in range(8):
+        job.step()
+    bundle = job.seal()
+    assert bundle.recording["weights"]["snapshots"][-1]["step"] == 8
+    for snapshot in bundle.recording["weights"]["snapshots"]:
+        kept = job.tensors(bundle, snapshot)
+        assert all(
+            torch.equal(kept[f"Sequential#0.{name}"], value) for name, value in job.weights[snapshot["step"]].items()
+        )
+
+
+def test_the_spool_stops_growing_and_keeps_the_recent_steps(rig):
+    job = rig()
+    for _ in range(1200):
+        job.step()
+    assert len(os.listdir(job.spool / layout.BATCHES)) <= 10
+    bundle = job.seal()
+    steps = bundle.recording["steps"]
+    assert len(steps) >= 8 and steps[-1]["step"] == 1200
+    assert all(job.tensors(bundle, step["batches"][0])["batch[1]"][0] == step["step"] for step in steps)
+
+
+def test_statistics_are_the_steps_own(rig):
+    job = rig()
+    loss = job.step()
+    norm = torch.cat([parameter.grad.flatten() for parameter in job.model.parameters()]).norm()
+    job.fetch([torch.tensor([1.0, float("inf"), float("-inf")])])
+    step = SpoolReader(job.spool).statistics(1)
+    assert (step["loss"], step["gradient_norm"]) == (loss.item(), pytest.approx(norm.item()))
+    assert step["fields"][1] == {
+        "name": "batch[1]",
+        "dtype": "float32",
+        "shape": [3],
+        "min": 1,
+        "max": 1,
+        "non_finite": 0,
+    }
+    assert SpoolReader(job.spool).fetches.record(2)["fields"][0][3:] == [float("-inf"), float("inf"), 2]
+
+
+def test_an_error_in_the_hook_gives_one_warning_and_ends_the_recording(rig, monkeypatch, capsys):
+    job = rig()
+    job.step()
+    monkeypatch.setattr(rng.RngReader, "read", lambda *_: 1 / 0)
+    boundary("before_fetch", job._pass, None)
+    assert boundary("forward", job.model, (), {}) is None and boundary.listener is None
+    assert (
+        capsys.readouterr().err
+        == "lastgood: stopped recording; training goes on: ZeroDivisionError: division by zero\n"
+    )
+
+
+def test_what_the_scripts_signal_handler_raises_inside_the_hook_reaches_the_script(rig):
+    rig()
+
+    def handler(*_):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            boundary("call", signal.raise_signal, signal.SIGUSR1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_rng_states_give_the_same_numbers_again():
+    def draw():
+        return random.random(), random.gauss(0, 1), numpy.random.rand(), numpy.random.randn(), torch.rand(()).item()
+
+    reader = rng.RngReader()
+    numpy.random.seed(0)
+    for _ in range(3):  # with and without a spare Gaussian
+        state = reader.read()
+        first = draw()
+        rng.restore(sections.unpack(state))
+        assert reader.read() == state and draw() == first
+
+
+def test_skipped_steps_are_routine_until_the_scale_has_collapsed():
+    health, nan = Health(), float("nan")
+    overflow = lambda scale: health.fault_in({"loss": 1.0, "gradient_norm": nan, "scale": scale})  # noqa: E731
+    assert [overflow(2.0**-power) for power in range(30)] == [None] * 30
+    assert health.fault_in({"loss": 1.0, "gradient_norm": 1.0, "scale": 1.0}) is None
+    assert [overflow(2.0**-power) for power in range(40)] == [None] * 39 + ["overflow"]
+    assert health.fault_in({"loss": 1.0, "gradient_norm": nan}) == "gradient"
+
+
+def test_repeats_of_a_nan_are_rate_limited():
+    health = Health()
+    moments = [(10, 0), (11, 1), (500, 60), (900, 601), (2000, 1300), (3000, 1900)]
+    assert [health.note(step, seconds) for step, seconds in moments] == [True, False, False, True, False, True]

@@ -1,0 +1,86 @@
+"""Fails when torch changes a private API that lastgood relies on."""
+
+import inspect
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
+
+from lastgood.hook import torch_private
+from lastgood.replay.diagnosis import torch_private as diagnosis_private
+
+
+def test_the_loader_still_has_the_parts_that_are_tapped():
+    assert "_utils.worker._worker_loop" in inspect.getsource(torch_private.WorkerIterator.__init__)
+    assert "self._process_data(" in inspect.getsource(torch_private.WorkerIterator._next_data)
+    assert "self._next_index()" in inspect.getsource(torch_private.WorkerIterator._try_put_index)
+    assert "fetcher.fetch(index)" in inspect.getsource(torch_private.worker_module._worker_loop)
+    assert 'hasattr(data, "pin_memory")' in inspect.getsource(torch_private.pin_memory)
+    fetcher = torch_private.fetcher_of(DataLoader(range(10), batch_size=2))
+    assert isinstance(fetcher, torch_private.FETCHERS[0]) and fetcher.fetch([7, 3]).tolist() == [7, 3]
+
+
+def test_a_function_that_is_never_compiled_is_still_inlined():
+    graphs = []
+
+    @torch_private.never_compile
+    def double(x):
+        return x * 2
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    assert torch.compile(lambda x: double(x) + 1, backend=backend, fullgraph=True)(torch.ones(1)).item() == 3
+    assert len(graphs) == 1
+    assert torch_private.set_eval_frame(None) is None
+
+
+def test_modes_can_be_counted_pushed_and_removed():
+    class Quiet(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    ours = Quiet()
+    assert torch_private.dispatch_mode_count() == 0 and torch_private.push_only_function_mode(ours)
+    with Quiet():
+        assert not torch_private.push_only_function_mode(Quiet())
+        assert torch_private.remove_function_mode(ours)
+    assert not torch_private.remove_function_mode(ours)
+
+
+def test_tensors_and_modules_show_what_is_read_of_them():
+    tensor, norm = torch.zeros(4), nn.BatchNorm1d(2)
+    tensor[1:].add_(1)
+    assert torch_private.version(tensor) == 1 and torch_private.view_base(tensor[1:]) is tensor
+    assert torch_private.local_part(tensor) is tensor and torch_private.local_part(tensor.to_sparse()) is None
+    assert torch_private.sparse_values(tensor.to_sparse()).tolist() == [1, 1, 1]
+    norm.register_buffer("cache", tensor, persistent=False)
+    assert [key for _, key, _ in torch_private.state_slots(norm)] == list(norm.state_dict())
+    compiled = torch.compile(norm, backend="eager")
+    assert torch_private.unwrap(compiled) is norm and torch_private.is_compiled(compiled)
+    assert torch_private.is_loss_module(nn.BCELoss()) and not torch_private.is_compiled(norm)
+    assert not torch_private.is_symbolic()
+    assert torch.vmap(lambda x: x + torch_private.is_symbolic())(torch.zeros(1)).item() == 1
+
+
+def test_the_loss_scale_can_be_read_and_set():
+    scaler = torch.amp.GradScaler("cpu")
+    torch_private.set_loss_scale(scaler, 8.0)
+    assert scaler.scale(torch.ones(())).item() == torch_private.loss_scale(scaler).item() == 8
+
+
+def test_a_backward_node_has_the_number_that_its_forward_op_saw():
+    seen, leaf = [], torch.ones(2, requires_grad=True)
+    root = leaf.sqrt()
+    number = diagnosis_private.newest_node_number()
+    root.grad_fn.register_prehook(lambda _: seen.append(diagnosis_private.backward_node_number()))
+    root.sum().backward()
+    assert seen == [(number, "SqrtBackward0")]
+    assert (
+        diagnosis_private.storage_id(leaf[1:])
+        == diagnosis_private.storage_id(leaf)
+        != diagnosis_private.storage_id(root)
+    )
+    assert diagnosis_private.written_arguments(torch.ops.aten.add_.Tensor, (1, 2), {}) == [1]

@@ -1,0 +1,151 @@
+"""`--on-fault`, the quarantine and `lastgood scan`, on real jobs."""
+
+import json
+import re
+
+from lastgood import quarantine_file
+from tests.support.jobs import launcher
+
+SCRIPT = """
+    import os, random, sys
+    import torch, torch.distributed as dist, torch.nn.functional as F
+    from torch import nn
+    from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+    class Tiles(Dataset):
+        def __init__(self, count, wrong, blank=(), lost=(), risky=()):
+            self.count, self.wrong, self.blank, self.lost, self.risky = count, wrong, blank, lost, risky
+            self.paths = [f"tiles/{index}.png" for index in range(count)]
+
+        def __len__(self):
+            return self.count
+
+        def __getitem__(self, index):
+            if index in self.lost:
+                raise FileNotFoundError(self.paths[index])
+            tile = torch.arange(6.0) * (index not in self.blank) * (index not in self.risky or random.random() > 0.1)
+            return {"tile": tile / tile.std(), "label": 7 if index in self.wrong else index % 3, "index": index}
+
+    ranks, scanned = int(os.environ.get("WORLD_SIZE", 1)), "scanned" in sys.argv
+    data = Tiles(int(os.environ.get("COUNT", 48)), {29, 40}, {35}, *(({12}, {20}) if scanned else ()))
+    model = nn.Linear(6, 3)
+    if ranks > 1:
+        dist.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+    sampler = DistributedSampler(data, shuffle=False) if ranks > 1 else None
+    loader = DataLoader(data, batch_size=4, sampler=sampler, num_workers=ranks - 1)
+    validation = DataLoader(Tiles(10, {9} if scanned else ()), batch_size=4)
+    seen = set()
+    try:
+        for epoch in range(2):
+            open("log.txt", "w").close()
+            for batch in loader:
+                assert len(batch["label"]) == 4 or "COUNT" in os.environ
+                seen.update(batch["index"].tolist())
+                F.cross_entropy(model(batch["tile"]), batch["label"]).backward()
+            for batch in validation if epoch else ():
+                with torch.no_grad():
+                    F.cross_entropy(model(batch["tile"]), batch["label"])
+    finally:
+        finite = all(p.grad.isfinite().all() for p in model.parameters())
+        print(f"finite {finite}, bad samples seen {sorted(seen & {29, 35, 40})}\\n", end="")
+"""
+
+
+def test_stop_raises_before_the_step_and_the_batch_is_still_diagnosed(space):
+    result = space.run(space.write(SCRIPT), flags=["--on-fault", "stop"])
+    assert (result.returncode, result.stdout) == (1, "finite True, bad samples seen []\n")
+    assert re.search(
+        r'BadBatchError: .* samples \[29\]: batch\["label"\] is outside \[0, 2\] or -100 .*: 7', result.stderr
+    )
+    incident = space.incident()
+    assert (incident["family"], incident["verdict"]) == ("class_target", "reproduced")
+    assert [sample["name"] for sample in incident["samples"]] == ["tiles/29.png"]
+    assert (space.pull(incident["id"]) / "quarantine.txt").read_text().splitlines()[1].startswith("29  # tiles/29.png")
+
+    found = space.lastgood("scan", incident["id"], "--json")
+    assert (found.returncode, [sample["index"] for sample in json.loads(found.stdout)["samples"]]) == (1, [29, 40])
+
+
+def test_skip_keeps_two_ranks_in_step_and_a_later_run_leaves_the_samples_out(space):
+    script, listed = space.write(SCRIPT), space.cwd / "bad.txt"
+    result = space.run(script, ranks=2, flags=["--on-fault", "skip", "--quarantine", listed])
+    assert (result.returncode, result.stdout) == (0, "finite True, bad samples seen []\n" * 2), result.stderr
+    assert result.stderr.count("lastgood: skipped") == 6
+    assert list(quarantine_file.read(listed).values()) == [{29, 35, 40}]
+
+    later = space.run(script, flags=["--quarantine", listed])
+    assert (later.returncode, later.stdout) == (0, "finite True, bad samples seen []\n")
+    assert "leaving out 3 quarantined samples of Tiles" in later.stderr and "skipped" not in later.stderr
+    assert space.ask("list") == []
+
+    flags = ["--quarantine", listed, "--on-fault", "skip", "--skip-budget", "2", "--no-replay"]
+    changed = space.run(script, flags=flags, env={"COUNT": "50"})
+    assert "which has changed" in changed.stderr
+    assert changed.returncode == 1 and "3 different samples, over the budget of 2" in changed.stderr
+
+
+def test_stop_ends_a_run_that_has_gone_nan_before_the_optimizer_spreads_it(space):
+    script = space.write("""
+        import torch, lastgood
+        model = torch.nn.Linear(2, 1)
+        try:
+            for step, x in enumerate(torch.utils.data.DataLoader(torch.ones(9, 2))):
+                (model(x) * (step != 4) / (step != 4)).sum().backward()
+                model.weight.data -= model.weight.grad
+        except lastgood.BadBatchError as error:
+            print(step, model.weight.isfinite().all().item(), error)
+    """)
+    result = space.run(script, flags=["--on-fault", "stop", "--no-replay"])
+    assert result.stdout == "4 True lastgood stopped the run: step 5 is not finite (loss)\n"
+
+
+def test_masks_are_no_fault_and_declared_limits_are(space):
+    script = space.write("""
+        import torch
+        mask = torch.full((3, 3), float("-inf")).triu(1)
+        data = [{"x": torch.ones(3), "mask": mask, "age": 200 if index == 13 else 30} for index in range(16)]
+        model = torch.nn.Linear(3, 3)
+        for batch in torch.utils.data.DataLoader(data, batch_size=4):
+            (model(batch["x"])[:, None] + batch["mask"]).softmax(-1).std().backward()
+    """)
+    config = space.write(
+        'on_fault = "stop"\nreplay = false\n[[limits]]\nfield = "age"\nlow = 0\nhigh = 120\n', "lastgood.toml"
+    )
+    result = space.run(script, flags=["--config", config])
+    assert 'step 4, samples [13]: batch["age"] is outside [0, 120] (declared): 200' in result.stderr
+    assert "NaN" not in result.stderr
+
+
+def test_a_scan_before_training_covers_every_loader_and_leaves_no_trace(space):
+    script = space.write(SCRIPT)
+    result = space.lastgood("scan", "--json", "--draws", 60, "--", *launcher(2), script, "scanned")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["complete"], report["unknown"]) == (1, True, [])
+    found = {(sample["loader"].partition("/")[0], sample["index"]): sample["cause"] for sample in report["samples"]}
+    assert sorted(found) == [("Tiles[10]", 9), *(("Tiles[48]", index) for index in (12, 20, 29, 35, 40))]
+    assert found["Tiles[48]", 12] == "it cannot be loaded"
+    assert report["counts"]['batch["tile"] holds NaN or inf'] == 2
+    assert {loader["method"] for loader in report["loaders"]} == {"limits"}
+    assert [path.name for path in space.cwd.iterdir()] == ["train.py"]
+
+
+def test_a_scan_steps_where_no_limit_can_be_learned_and_outlasts_the_script(space):
+    script = space.write("""
+        import sys, torch
+        data = [(torch.ones(2), 10 if i in (3, 77) and len(sys.argv) == 1 else 1 + i % 3) for i in range(80)]
+        model = torch.nn.Linear(2, 3)
+        for step, (x, y) in zip(range(24), torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)):
+            torch.nn.functional.cross_entropy(model(x), y - 1).backward()
+    """)
+    result = space.lastgood("scan", "--", *launcher(), script)
+    assert result.returncode == 1
+    assert result.stdout.splitlines() == [
+        "2 samples: target is outside [0, 3) or -100 (nll_loss at train.py:5)",
+        "  list[3]  9",
+        "  list[77]  9",
+        "Scanned list[80] by guarded steps.",
+    ]
+    assert space.lastgood("scan", "--", *launcher(), script, "clean").returncode == 0
+    broken = space.lastgood("scan", "--", *launcher(), "missing.py")
+    assert broken.returncode == 125 and "missing.py" in broken.stderr
