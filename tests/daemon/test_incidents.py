@@ -3,7 +3,7 @@ import time
 import pytest
 
 from lastgood_daemon.report.text import render
-from tests.daemon.fakes import PASSES, Node, error, fails, incident, listed
+from tests.daemon.fakes import PASSES, FakeRank, Node, error, fails, incident, listed
 from tests.support.nvml import FakeNvml
 
 ASSERT = error("class_target", on_device=True)
@@ -39,6 +39,15 @@ def test_an_index_error_in_plain_python_pages_nobody(node):
     job.die(error("index_range"))
     assert (job.end(), listed(node.stub)) == ([], [])
     assert node.metric("incident_timestamp_seconds") == {}
+
+
+@pytest.mark.parametrize("how", [{"exit_code": 0}, {"cancelled": True}])
+def test_a_killed_attempt_stays_an_incident_however_the_restarted_job_ends(node, how):
+    job = node.job(gpus=[""])
+    job.die({"how": "killed"})
+    job.ranks.append(FakeRank(node.stub, node.folder, run=job.run, attempt="second", restart=1, world_size=1))
+    job.die({"how": "killed"}, rank=1)
+    assert [found["family"] for found in job.end(**how)] == ["killed"]
 
 
 def test_a_cancelled_job_is_not_replayed(node):

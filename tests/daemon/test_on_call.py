@@ -159,6 +159,27 @@ def test_old_incidents_go(tmp_path, days, kept):
     assert {entry["id"] for entry in store.summaries(None)} == set(names[kept])
 
 
+def test_the_index_never_changes_what_is_listed(tmp_path):
+    store, index = Store(Settings(state_dir=tmp_path)), tmp_path / "index.jsonl"
+
+    def put(name, final):
+        (store.folder / name).mkdir(parents=True, exist_ok=True)
+        record = {"owner": "alice", "size": 1, "summary": {"id": name, "final": final}}
+        (store.folder / name / "record.json").write_text(json.dumps(record))
+
+    names = [f"20260101-000000-{number:04}" for number in range(103)]
+    for number, name in enumerate(names[:-1]):
+        put(name, final=number > 0)
+    store.prune()
+    assert len(index.read_text().splitlines()) == 101
+    put(names[0], final=True)
+    put(names[-1], final=True)
+    store.remove(names.pop(1))
+    for text in (index.read_text(), index.read_text()[:-9], "[]\n"):
+        index.write_text(text)
+        assert sorted(entry["id"] for entry in store.summaries(None) if entry["final"]) == names
+
+
 def test_a_capture_over_the_size_limit_still_gives_an_incident(tmp_path):
     with Node(tmp_path, store_limit=1 << 20) as node:
         job = node.job()

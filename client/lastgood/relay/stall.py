@@ -36,11 +36,17 @@ def is_waiting_for_peers(stack: str) -> bool:
 
 def is_working(before: Probe, after: Probe) -> bool:
     """A rank that spins in NCCL uses a whole core too, so CPU time counts only outside collectives."""
-    if _LONG_WORK.search(after.stack):
+    if _LONG_WORK.search(before.stack) or _LONG_WORK.search(after.stack):
         return True
     seconds = after.time - before.time
-    computes = after.cpu_seconds - before.cpu_seconds > 0.2 * seconds and not is_waiting_for_peers(after.stack)
+    computes = after.cpu_seconds - before.cpu_seconds > 0.1 * seconds and not is_waiting_for_peers(after.stack)
     return computes or after.io_bytes - before.io_bytes > 100_000 * seconds
+
+
+def _catches(pid: int, number: int) -> bool:
+    """Python drops its handlers as it exits. Some sandboxes do not say."""
+    caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE)
+    return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)
 
 
 class StallWatch:
@@ -52,6 +58,7 @@ class StallWatch:
         self._since = time.monotonic()
         self._longest_pause = 0.0
         self._probe: Probe | None = None
+        self._idle_spells = 0
 
     def update(self, progress: object) -> None:
         """`progress` is anything that changes with each step or fetch."""
@@ -61,12 +68,15 @@ class StallWatch:
                 self._longest_pause = max(self._longest_pause, now - self._since)
             self._progress, self._since, self._probe, self.stalled, self.stack = progress, now, None, False, ""
         limit = max(self._limit, 3 * self._longest_pause)
-        if not self._limit or self.stalled or now - self._since < 0.75 * limit:
+        if not self._limit or self.stalled or now - self._since < 0.5 * limit:
             return
         if self._probe and now - self._probe.time < 0.25 * limit:
             return
         before, self._probe = self._probe, self._take_probe()
-        if before and self._probe and (not is_working(before, self._probe) or now - self._since > _EXCUSED_FOR * limit):
+        # One idle spell may only be the gap between two kinds of work.
+        is_idle = before and self._probe and not is_working(before, self._probe)
+        self._idle_spells = self._idle_spells + 1 if is_idle else 0
+        if self._probe and (self._idle_spells >= 2 or now - self._since > _EXCUSED_FOR * limit):
             self.stalled, self.stack = True, self._probe.stack
 
     def _take_probe(self) -> Probe | None:
@@ -83,6 +93,8 @@ class StallWatch:
 
     def _read_stack(self, status: str) -> str:
         path = self._spool / layout.STACK
+        if not _catches(self._pid, layout.STACK_SIGNAL):
+            return f"(no stack; the process is {status}, and is exiting or runs another program)"
         os.truncate(path, 0)
         os.kill(self._pid, layout.STACK_SIGNAL)
         time.sleep(0.2)

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from lastgood.documents import Json
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli.sources import list_incidents, open_sources
 from lastgood_daemon.cli.table import table
@@ -14,6 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_settings(parser, *flags.CLIENT, "job")
 
 
+def _row(entry: Json) -> list[object]:
+    if others := len(entry["nodes"]) - 1:
+        entry = {**entry, "host": f"{entry['host']} +{others}"}
+    return [entry[column] for column in _COLUMNS]
+
+
 def main(options: argparse.Namespace) -> int:
     incidents = list_incidents(open_sources(flags.load_settings(options)), options.job or "")
     if options.json:
@@ -21,12 +28,5 @@ def main(options: argparse.Namespace) -> int:
     elif not incidents:
         print("No incidents.")
     else:
-        hosts = [
-            entry["host"] + (f" +{len(entry['nodes']) - 1}" if len(entry["nodes"]) > 1 else "") for entry in incidents
-        ]
-        rows = (
-            [{**entry, "host": host}[column] for column in _COLUMNS]
-            for entry, host in zip(incidents, hosts, strict=True)
-        )
-        print(table([column.upper() for column in _COLUMNS], rows))
+        print(table([column.upper() for column in _COLUMNS], map(_row, incidents)))
     return 0

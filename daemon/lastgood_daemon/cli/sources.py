@@ -100,7 +100,7 @@ class RemoteSource:
     def summaries(self, job: str = "") -> list[Json]:
         with self._call():
             pages = self.stub.ListIncidents(self._v1.ListIncidentsRequest(job=job), timeout=_TIMEOUT_SECONDS)
-            return [json.loads(text) for page in pages for text in page.summary_json]
+            return [entry for page in pages for entry in json.loads(f"[{','.join(page.summary_json)}]")]
 
     def manifest(self, incident_id: str) -> Json:
         with self._call():

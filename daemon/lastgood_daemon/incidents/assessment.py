@@ -21,6 +21,7 @@ class JobEnd:
     cancelled: bool = False
     finding: Json = field(default_factory=dict)  # what the job's output says
     output: str = ""
+    restarted: bool = False  # a later attempt followed, so the exit code and the cancellation are that one's
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _is_aftermath(report: Json, family: str, endings: list[Json], end: JobEnd) -
         and other["ending"]["how"] != "exited"
         and not (other["ending"].get("error") or {}).get("peer_lost")
     ]
-    return end.cancelled or end.exit_code == 0 or bool(earlier)
+    return ((end.cancelled or end.exit_code == 0) and not end.restarted) or bool(earlier)
 
 
 def _non_finite_order(report: Json) -> tuple[object, ...]:
@@ -118,7 +119,8 @@ def _assess_non_finite(reports: list[Json], endings: list[Json], own: list[tuple
 def _assess_victims(timed_out: list[Json], endings: list[Json], end: JobEnd) -> Assessment | None:
     lost = [report for report in endings if (report["ending"].get("error") or {}).get("peer_lost")]
     others = [report for report in endings if report not in timed_out and report not in lost]
-    if end.cancelled or not (timed_out or lost) or any(r["ending"]["how"] in ("error", "interrupted") for r in others):
+    explained = any(report["ending"]["how"] in ("error", "interrupted") for report in others)
+    if (end.cancelled and not end.restarted) or not (timed_out or lost) or explained:
         return None
     lead = min(timed_out or lost, key=lambda report: report["time"])
     all_here = lead["world_size"] <= (lead["local_ranks"] or lead["world_size"])

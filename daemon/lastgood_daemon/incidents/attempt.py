@@ -28,6 +28,10 @@ class Attempt:
     is_settled: bool = False  # every ending is in, and has been weighed
     _stall: Case | None = None
 
+    @property
+    def restart(self) -> int:
+        return max((rank.identity.restart for rank in self.ranks), default=0)
+
     def is_gone(self, rank: Rank, now: float) -> bool:
         return not rank.streams and now - rank.seen > GONE_AFTER_SECONDS
 

@@ -1,5 +1,6 @@
 """The daemon's live state: it hears the relays, moves each case along, and publishes it to the store."""
 
+import dataclasses
 import logging
 import shutil
 import threading
@@ -127,8 +128,9 @@ class Coordinator:
         now = time.monotonic()
         with self.lock:
             attempts = [attempt for attempt in self.attempts.values() if (attempt.owner, attempt.run) == (owner, run)]
+            last = max((attempt.restart for attempt in attempts), default=0)
             for attempt in attempts:
-                attempt.end = end
+                attempt.end = dataclasses.replace(end, restarted=attempt.restart < last)
                 attempt.update(now)
             lead = {"job": job_label(job), "host": host[:100], "time": time.time(), "restart": 0}
             if not self._cases(owner, run) and (found := assessment.assess_log(lead, end)):

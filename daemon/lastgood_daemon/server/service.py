@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import json
 import shutil
 import socket
@@ -161,9 +162,9 @@ class Service:
             coordinator.cancel(caller.owner, request.run)
 
     def list_incidents(self, request: Any, caller: Caller) -> Iterator[Any]:
-        found = [summary for summary in self._store.summaries(caller.view) if request.job in ("", summary["job"])]
-        for start in range(0, len(found), _SUMMARIES_PER_MESSAGE):
-            yield v1.IncidentSummaries(summary_json=map(json.dumps, found[start : start + _SUMMARIES_PER_MESSAGE]))
+        found = (json.dumps(entry) for entry in self._store.summaries(caller.view) if request.job in ("", entry["job"]))
+        while page := list(itertools.islice(found, _SUMMARIES_PER_MESSAGE)):
+            yield v1.IncidentSummaries(summary_json=page)
 
     def get_incident(self, request: Any, caller: Caller) -> Any:
         return v1.Incident(manifest_json=documents.encode(self._store.open(request.id, caller.view).manifest))

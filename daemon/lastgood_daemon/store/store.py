@@ -2,6 +2,7 @@
 
 incidents/ID/record.json   the owner, a summary, and the name of the current bundle: the commit point
 incidents/ID/bundle-N/     a bundle, never changed once it is named
+index.jsonl                copies of final records, which spare a list most of its reads; it may be deleted
 """
 
 import contextlib
@@ -23,6 +24,7 @@ from lastgood_daemon.store.assembly import Parts, assemble
 
 FORMAT = 1
 RECORD = "record.json"
+_INDEXED_FROM = 100  # incidents
 _UPLOAD_LOCK = ".lock"
 _ABANDONED_SECONDS = 3600
 
@@ -37,6 +39,7 @@ class Store:
         self.folder = state.incidents(settings.state_dir)
         self.limit = settings.store_limit
         self.errors = self.bytes = self.count = 0
+        self._index = settings.state_dir / "index.jsonl"
         self._max_age = settings.store_days * 86400
 
     def _record(self, incident_id: str) -> Json | None:
@@ -56,14 +59,41 @@ class Store:
 
     def records(self) -> Iterator[Json]:
         try:
-            names = os.listdir(self.folder)
+            names = set(os.listdir(self.folder))
         except (FileNotFoundError, NotADirectoryError):
             return
+        with (
+            contextlib.suppress(OSError, ValueError, KeyError, TypeError),
+            open(self._index, encoding="ascii") as index,
+        ):
+            while lines := index.readlines(1 << 16):
+                for record in json.loads(f"[{','.join(lines)}]"):
+                    if record["summary"]["id"] in names:
+                        names.remove(record["summary"]["id"])
+                        yield record
         yield from filter(None, map(self._record, names))
 
-    def summaries(self, owner: str | None) -> list[Json]:
+    def _records_into_index(self) -> Iterator[Json]:
+        """Like `records`, and it renews the index where the disk allows."""
+        lines = []
+        for record in self.records():
+            lines += [json.dumps(record, separators=(",", ":")) + "\n"] if record["summary"].get("final") else []
+            yield record
+        draft = self._index.with_name(f".index-{os.urandom(4).hex()}")
+        try:
+            if len(lines) >= _INDEXED_FROM:
+                with open(draft, "w", encoding="ascii") as file:
+                    file.writelines(lines)
+                draft.replace(self._index)
+            else:
+                self._index.unlink(missing_ok=True)
+        except OSError:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def summaries(self, owner: str | None) -> Iterator[Json]:
         """`owner` None sees everyone's."""
-        return [record["summary"] for record in self.records() if owner in (None, record["owner"])]
+        return (record["summary"] for record in self.records() if owner in (None, record["owner"]))
 
     def owner_of(self, incident_id: str) -> str | None:
         return (self._record(incident_id) or {}).get("owner")
@@ -100,6 +130,8 @@ class Store:
     def publish(self, owner: str, incident: Json, parts: Parts) -> None:
         folder = self.folder / incident["id"]
         try:
+            if (self.summary_of(incident["id"]) or {}).get("final"):
+                self._index.unlink(missing_ok=True)
             bundle = assemble(folder / f"bundle-{os.urandom(4).hex()}", incident, parts)
             described = {**summary(incident), "final": incident["final"], "has_batches": bool(bundle.recording)}
             size = bundle.size + (bundle.folder / MANIFEST).stat().st_size  # a client decides the manifest's too
@@ -124,19 +156,22 @@ class Store:
     def prune(self, keep: str | None = None) -> None:
         """Over the size limit, the oldest incident of whoever holds the most goes, so a flood hits its own maker."""
         now = time.time()
-        by_owner: dict[str, list[Json]] = {}
-        for record in sorted(self.records(), key=lambda record: -record.get("stored", 0)):
-            if self._max_age and now - record.get("stored", now) > self._max_age:
-                self.remove(record["summary"]["id"])
+        by_owner: dict[str, list[tuple[float, str, int]]] = {}
+        entries = (
+            (r.get("stored", now), r["summary"]["id"], r["size"], r["owner"]) for r in self._records_into_index()
+        )
+        for stored, incident_id, size, owner in sorted(entries, reverse=True):
+            if self._max_age and now - stored > self._max_age:
+                self.remove(incident_id)
             else:
-                by_owner.setdefault(record["owner"], []).append(record)
-        sizes = {owner: sum(record["size"] for record in records) for owner, records in by_owner.items()}
+                by_owner.setdefault(owner, []).append((stored, incident_id, size))
+        sizes = {owner: sum(size for *_, size in held) for owner, held in by_owner.items()}
         count = sum(map(len, by_owner.values()))
         while sum(sizes.values()) > self.limit and (owners := [owner for owner in sizes if by_owner[owner]]):
-            record = by_owner[owner := max(owners, key=sizes.__getitem__)].pop()
-            if record["summary"]["id"] != keep:
-                self.remove(record["summary"]["id"])
-                sizes[owner] -= record["size"]
+            _, incident_id, size = by_owner[owner := max(owners, key=sizes.__getitem__)].pop()
+            if incident_id != keep:
+                self.remove(incident_id)
+                sizes[owner] -= size
                 count -= 1
         self.bytes, self.count = sum(sizes.values()), count
 
