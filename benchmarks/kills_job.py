@@ -95,7 +95,8 @@ def find(victim: str, rank: int) -> int | None:
     elif victim == "standing daemon":
         return documents.read_if_there(Path("daemon.json")).get("pid")
     elif victim == "embedded daemon":
-        return next((p.pid for p in psutil.Process(os.getppid()).children() if "embedded" in str(p.cmdline())), None)
+        siblings = psutil.Process(os.getppid()).children()
+        return next((process.pid for process in siblings if "server.embedded" in str(process.cmdline())), None)
     return None
 
 

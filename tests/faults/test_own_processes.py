@@ -106,11 +106,12 @@ def test_with_no_daemon_the_bundle_is_sealed_listed_and_delivered_once(space):
 @pytest.mark.parametrize("moment", ["before", "after"])
 def test_death_at_the_commit_of_a_bundle(space, part, moment):
     """The first such process kills itself around the rename that makes a bundle visible."""
+    place = "/captures/" if part == "relay" else "/incidents/2"
     trap = f"""
         import os, sys
         rename = os.rename
         def dying(source, target):
-            if {"/captures/" if part == "relay" else "/incidents/2"!r} not in str(target) or os.path.exists("{space.root}/fired"):
+            if {place!r} not in str(target) or os.path.exists("{space.root}/fired"):
                 return rename(source, target)
             open("{space.root}/fired", "w").close()
             if {moment == "after"}:

@@ -58,7 +58,8 @@ class Training:
 
     @property
     def warnings(self):
-        return warnings_in(self._log.read_text())
+        """Without those about a bad batch, which the script asked for."""
+        return [line for line in warnings_in(self._log.read_text()) if not line.startswith("lastgood: step ")]
 
     def wait_for_steps(self, count=2):
         """Until it has paused, and then evaluated this many more batches."""

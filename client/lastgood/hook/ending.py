@@ -1,5 +1,6 @@
 """Leaves word in the spool of how the rank ends. The evidence does not depend on any of it."""
 
+import ctypes
 import faulthandler
 import os
 import signal
@@ -65,6 +66,8 @@ class Ending:
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             if signal.getsignal(number) == signal.SIG_DFL:
                 faulthandler.register(number, terminated, all_threads=False, chain=True)
+        # faulthandler puts the earlier action back as Python exits, and the default one would kill the rank.
+        ctypes.CDLL(None).signal(layout.STACK_SIGNAL, ctypes.c_void_p(signal.SIG_IGN))
         faulthandler.register(layout.STACK_SIGNAL, stack, all_threads=False)
 
     def forked(self) -> None:

@@ -51,10 +51,10 @@ class Tail:
             if event["kind"] == "pass_ended":
                 self._pass_ended_at = event.get("step") or 0
             elif event["kind"]:
-                self.skipped = event.get("skipped_so_far", self.skipped)
+                self.skipped = event.get("skipped_so_far") or self.skipped
                 numbers = {key: event.get(key) for key in ("kind", "step", "time", "samples", "skipped")}
                 message, field = (wire_text(self._redactor.text(event.get(key) or "")) for key in ("message", "field"))
-                values = [float(value) for value in event.get("values", [])]
+                values = [float(value) for value in event.get("values") or ()]
                 found.append(v1.Assert(number=self._event, message=message, field=field, values=values, **numbers))
         return found
 

@@ -7,7 +7,7 @@ Check = Callable[[Any], bool]
 
 
 def _whole(value: Any) -> bool:
-    return isinstance(value, int) and -(1 << 63) <= value < 1 << 63
+    return type(value) is int and -(1 << 63) <= value < 1 << 63
 
 
 def _count(value: Any) -> bool:
@@ -60,7 +60,15 @@ _SHAPES: dict[str, dict[str, Check]] = {
         "on_device": _list_of(_text),
         **dict.fromkeys(("seconds", "forward", "hook"), _optional(_number)),
     },
-    "events": {"kind": _text, "step": _optional(_count), "time": _number},
+    "events": {
+        "kind": _text,
+        "time": _number,
+        "values": _optional(_list_of(_is_figure)),
+        "samples": _optional(_list_of(_whole)),
+        "skipped": _optional(lambda value: _count(value) and value < 1 << 32),
+        **dict.fromkeys(("step", "skipped_so_far"), _optional(_count)),
+        **dict.fromkeys(("message", "field"), _optional(_text)),
+    },
 }
 
 

@@ -52,9 +52,18 @@ class DaemonKeeper:
             env={**os.environ, **self._settings.as_environment(), "GRPC_VERBOSITY": "NONE"},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
+        assert self._process.stderr
+        os.set_blocking(self._process.stderr.fileno(), False)
         return self._starts > 1
+
+    def warnings(self) -> list[str]:
+        """What it has logged since the last call, without tracebacks. Its own stderr would run into the job's."""
+        logged = self._process and self._process.stderr and self._process.stderr.read()
+        lines = (logged or b"").decode(errors="replace").splitlines()
+        return [line.removeprefix("lastgood: ") for line in lines if line.startswith("lastgood: ")]
 
     def kill(self) -> None:
         if self._process:

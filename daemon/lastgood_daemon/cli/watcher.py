@@ -43,6 +43,7 @@ class Watcher:
         self._scanner = LogScanner()
         self._tail = bytearray()
         self._warned: set[str] = set()
+        self._has_reported = False
         self._daemon, self._relays = DaemonKeeper(settings, run), RelayKeeper(settings, run)
         self._address = next(iter(settings.daemon), f"unix:{state.daemon_socket(settings.state_dir, run)}")
         self.look_around()
@@ -60,11 +61,17 @@ class Watcher:
 
     @_fail_open
     def look_around(self) -> None:
+        self._pass_on_daemons_warnings()
         if self._daemon.keep():
             self.warn("daemon", "its daemon died or froze, and is being restarted; the job is not affected")
         self._relays.keep()
         for message in self._relays.warnings():
             self.warn("daemon" if message.startswith("no daemon") else "lost", message)
+
+    def _pass_on_daemons_warnings(self) -> None:
+        for message in self._daemon.warnings():
+            if not message.startswith("cannot store"):  # it tries again, and `_explain` tells if that never helps
+                self.warn("daemon's log", message)
 
     @_fail_open
     def finish(self, job: Job, status: int) -> None:
@@ -74,6 +81,8 @@ class Watcher:
             self._relays.stop()
             signals = len(job.signals)
             self._daemon.stop(bool(self._settings.metrics) and not job.cancelled, lambda: len(job.signals) > signals)
+            if not self._has_reported:  # the report stays the last thing on the screen
+                self._pass_on_daemons_warnings()
             cleanup.remove_stale(self._settings, ended_run=self._run)
 
     def _report(self, job: Job, status: int) -> None:
@@ -190,6 +199,7 @@ class Watcher:
 
         if not incidents:
             return
+        self._has_reported = True
         incidents.sort(key=lambda incident: incident["time"])
         lines = [] if job.ends_in_newline else [""]
         lines += [f"lastgood: earlier, {text.headline(other)} See {other['id']}." for other in incidents[-6:-1]]

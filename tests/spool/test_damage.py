@@ -1,0 +1,92 @@
+"""Whatever a spool holds, its readers give whole records or none, and a batch is sealed whole or left out."""
+
+import json
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+
+from lastgood.bundle.writer import BundleWriter
+from lastgood.redaction import Redactor
+from lastgood.relay.batch_sealing import add_batch
+from lastgood.relay.tail import Tail
+from lastgood.spool import layout
+from lastgood.spool.reader import SpoolReader
+from lastgood.spool.ring import RingWriter
+from tests.spool.fuzzing import damaged, damaged_bytes, seeded
+
+FETCH = {"source": "train", "file": "one", "wait": 0.25, "fields": [["batch[0]", "float32", [2], 1.0, 2.0, 0]]}
+RECORDS = {
+    "fetches": FETCH,
+    "steps": {"fetches": [1], "rng": None, "time": 5.0, "epoch": 1, "training": True, "rates": [0.1]},
+    "ends": {"seconds": 0.5, "forward": 0.1, "hook": 0.0, "values": {"loss": 1.5, "min:x": 0}, "on_device": ["scale"]},
+    "events": {"kind": "limit", "time": 5.0, "step": 1, "message": "m", "field": "f", "values": [9], "samples": [3]},
+}
+HEADER = {"tensors": [{"name": "batch[0]", "dtype": "float32", "shape": [2], "bytes": [0, 8]}], "rng": [8, 0]}
+BODY = struct.pack("<2f", 1, 2)
+REDACTOR = Redactor([], {})
+
+
+def batch_file(header):
+    text = json.dumps(header).encode()
+    return struct.pack("<I", len(text)) + text + BODY
+
+
+@pytest.fixture(scope="module")
+def read_back(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spool")
+    writers = {name: RingWriter(folder, name) for name in RECORDS}
+
+    def read(**replaced):
+        for name, writer in writers.items():
+            writer.put(1, replaced.get(name, json.dumps(RECORDS[name]).encode()))
+        tail = Tail(SpoolReader(folder), REDACTOR)
+        return tail.steps(rank_is_dead=True), tail.asserts(), tail.dropped
+
+    return read
+
+
+@pytest.fixture(scope="module")
+def seal(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("spool")
+    (folder / layout.BATCHES).mkdir()
+
+    def sealed(data):
+        (folder / layout.BATCHES / "one").write_bytes(data)
+        with BundleWriter(folder) as writer:
+            entry = add_batch(writer, folder, FETCH, "batches/one", REDACTOR)
+            if "path" not in entry:
+                assert "damaged" in entry["lacks"][0] and not [name for name in writer.files if "batches/" in name]
+                return None
+            with safe_open(writer.folder / "batches/one.safetensors", "numpy") as file:
+                return [file.get_tensor(name).tolist() for name in file.keys()]  # noqa: SIM118
+
+    return sealed
+
+
+def test_the_undamaged_spool(read_back, seal):
+    (step,), (event,), dropped = read_back()
+    assert (step.loss, step.data_wait_seconds, step.fields[0].max, event.samples, dropped) == (1.5, 0.25, 2, [3], 0)
+    assert seal(batch_file(HEADER)) == [[1, 2]]
+
+
+@pytest.mark.parametrize("ring", RECORDS)
+@seeded
+@given(st.data())
+def test_damaged_records(read_back, ring, data):
+    as_json = damaged(RECORDS[ring]).map(lambda record: json.dumps(record).encode())
+    steps, _, dropped = read_back(**{ring: data.draw(as_json | damaged_bytes(json.dumps(RECORDS[ring]).encode()))})
+    assert len(steps) + dropped == 1
+
+
+@seeded
+@given(damaged(HEADER).map(batch_file) | damaged_bytes(batch_file(HEADER)))
+def test_damaged_batch_files(seal, data):
+    seal(data)
+
+
+def test_a_batch_file_cut_anywhere_is_left_out(seal):
+    whole = batch_file(HEADER)
+    assert {seal(whole[:end]) for end in range(len(whole))} == {None}

@@ -1,0 +1,51 @@
+import fcntl
+import os
+import threading
+
+from lastgood import locks
+from lastgood.spool import sections
+from lastgood.spool.layout import RINGS
+from lastgood.spool.ring import RingReader, RingWriter
+
+SLOTS, SLOT_BYTES = RINGS["events"]
+
+
+def test_a_lapped_reader_skips_to_records_that_are_still_there(tmp_path):
+    writer = RingWriter(tmp_path, "events")
+    reader = RingReader(tmp_path, "events")
+    for number in range(1, 301):
+        writer.append(b"%d" % number)
+    assert (reader.newest(), reader.get(300), reader.get(173), reader.get(172)) == (300, b"300", b"173", None)
+    assert list(reader.after(5)) == list(range(300 - SLOTS // 2 + 1, 301))
+    assert writer.append(bytes(SLOT_BYTES)) is None and reader.newest() == 300
+
+
+def test_a_slot_without_its_commit_word_does_not_count(tmp_path):
+    writer = RingWriter(tmp_path, "events")
+    writer.append(b"whole")
+    writer.append(b"half")
+    with open(tmp_path / "events", "r+b") as file:
+        os.pwrite(file.fileno(), bytes(8), 2 * SLOT_BYTES)
+    reader = RingReader(tmp_path, "events")
+    assert (reader.newest(), reader.get(1), reader.get(2), list(reader.after(0))) == (1, b"whole", None, [1])
+
+
+def test_a_truncated_or_missing_ring_holds_nothing(tmp_path):
+    RingWriter(tmp_path, "events").append(b"one")
+    os.truncate(tmp_path / "events", 3 * SLOT_BYTES)
+    assert (RingReader(tmp_path, "events").newest(), RingReader(tmp_path, "steps").get(1)) == (0, None)
+
+
+def test_cut_sections_give_only_the_whole_ones():
+    packed = sections.pack({"torch": b"abc", "numpy": b"defg"})
+    assert [len(sections.unpack(packed[:end])) for end in (0, 14, 15, len(packed) - 1, len(packed))] == [0, 0, 1, 1, 2]
+
+
+def test_looking_at_a_lock_does_not_keep_its_next_owner_out(tmp_path):
+    with open(tmp_path / "lock", "w") as looker:
+        fcntl.flock(looker, fcntl.LOCK_SH)
+        threading.Timer(0.01, fcntl.flock, (looker, fcntl.LOCK_UN)).start()
+        owner = locks.acquire(tmp_path / "lock")
+    assert owner is not None and locks.is_held(tmp_path / "lock") and locks.acquire(tmp_path / "lock") is None
+    os.close(owner)
+    assert not locks.is_held(tmp_path / "lock")
