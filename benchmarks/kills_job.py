@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, default_collate
 
 import lastgood
 from lastgood import documents, processes
+from lastgood.hook.mapped_files import MappedFiles
 from lastgood.spool import layout
 
 STEPS, ODD_STEP, ROWS = 120, 40, 4
@@ -28,7 +29,7 @@ class Samples(torch.utils.data.Dataset):
         self.plan = plan
 
     def __len__(self) -> int:
-        return ROWS * (STEPS if self.plan["fate"] in ("healthy", "non_finite") else 100_000)
+        return ROWS * (STEPS if self.plan["fate"] in ("healthy", "non_finite") else 5000)
 
     def __getitem__(self, index: int) -> tuple[Any, ...]:
         is_bad = self.plan["fate"] == "assert" and index == ROWS * self.plan["step"]
@@ -37,18 +38,17 @@ class Samples(torch.utils.data.Dataset):
 
 
 def die_in_a_write(after: int) -> None:
-    whole = os.writev
+    """Half of one batch reaches its file, which may be a reused one that still holds the rest of an older batch."""
+    whole = MappedFiles.write
 
-    def writev(descriptor: int, buffers: Any) -> int:
+    def write(pool: MappedFiles, spool: str, name: str, header: Any, blobs: Any, blob_bytes: int) -> int:
         nonlocal after
-        if (after := after - 1) >= 0:
-            return whole(descriptor, buffers)
-        data = b"".join(buffers)
-        os.write(descriptor, data[: len(data) // 2])
-        signal.raise_signal(signal.SIGKILL)
-        raise AssertionError
+        if (after := after - 1) < 0:
+            whole(pool, spool, name, header, [b"".join(blobs)[: blob_bytes // 2]], blob_bytes)
+            signal.raise_signal(signal.SIGKILL)
+        return whole(pool, spool, name, header, blobs, blob_bytes)
 
-    os.writev = writev
+    MappedFiles.write = write
 
 
 def train(plan: Plan) -> str:
