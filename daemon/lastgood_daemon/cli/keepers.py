@@ -17,7 +17,7 @@ from lastgood_daemon.cli.progress import Progress
 
 _MAX_DAEMON_STARTS = 6
 _MAX_RELAY_STARTS = 3
-_STOP_SECONDS, _SCRAPE_SECONDS, _SEAL_SECONDS = 5, 90, 15
+_STOP_SECONDS, _SCRAPE_SECONDS, _SEAL_SECONDS, _LEAVE_SECONDS = 5, 90, 15, 10
 _EMBEDDED = "import sys; del sys.path[0]; from lastgood_daemon.server.embedded import main; main(sys.argv[1])"
 
 
@@ -116,15 +116,19 @@ class RelayKeeper:
                     relay.wait()
         return spools
 
-    def stop(self) -> None:
-        """They leave at once, with their captures on disk if no daemon took them."""
-        deadline, looked = time.monotonic() + _SEAL_SECONDS, time.monotonic()
-        for spool in self.keep():
-            with contextlib.suppress(OSError):
-                (spool / layout.RELAY_STOP).touch()
+    def wait(self, seconds: float = _LEAVE_SECONDS) -> None:
+        """Until they have left."""
+        deadline, looked = time.monotonic() + seconds, time.monotonic()
         while self.spools(alive=False) and time.monotonic() < deadline:
             time.sleep(0.02)
             if time.monotonic() - looked > 0.5:
                 looked = time.monotonic()
                 if not any(locks.is_held(spool / layout.RELAY_LOCK) for spool in self.keep()):
                     return
+
+    def stop(self) -> None:
+        """They leave at once, with their captures on disk if no daemon took them."""
+        for spool in self.keep():
+            with contextlib.suppress(OSError):
+                (spool / layout.RELAY_STOP).touch()
+        self.wait(_SEAL_SECONDS)

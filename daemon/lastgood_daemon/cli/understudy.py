@@ -28,7 +28,7 @@ class Understudy:
         with other_end:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-c", _SCRIPT.format(numbers=" ".join(str(int(number)) for number in signals))],
-                stdin=other_end,
+                stdin=other_end.fileno(),
                 stdout=subprocess.DEVNULL if output is None else output,
             )
         self.heard(0, _START_SECONDS)

@@ -107,6 +107,8 @@ class Watcher:
         except LastgoodError as error:
             self._explain(error)
             ids = None
+        if ids is not None:
+            self._relays.wait()  # for their release: a capture that stayed would count as another incident
         self._relays.stop()
         orphans = self._own_orphans(end)  # of relays that gave up on the daemon
         if ids is not None:
@@ -165,7 +167,8 @@ class Watcher:
         def show(message: str) -> None:
             if message and not job.ends_in_newline and os.isatty(2):
                 job.ends_in_newline = True
-                os.write(2, b"\n")
+                with contextlib.suppress(OSError):
+                    os.write(2, b"\n")
             progress(message)
 
         while True:

@@ -66,7 +66,7 @@ def _incident_id(state_dir: Path, group: list[Bundle]) -> str:
     claims = [documents.read_if_there(capture.folder / state.CAPTURE_CLAIM).get("incident") for capture in group]
     own = sorted(capture.incident["id"] for capture in group)
     stored = [name for name in own if (state.incidents(state_dir) / name).exists()]
-    return next(name for name in (*claims, *stored, *own) if ID_PATTERN.fullmatch(str(name)))
+    return next(filter(ID_PATTERN.fullmatch, map(str, (*claims, *stored, *own))))
 
 
 def _orphan(state_dir: Path, group: list[Bundle]) -> Orphan:
