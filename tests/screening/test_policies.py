@@ -3,6 +3,8 @@
 import json
 import re
 
+from safetensors.numpy import load_file
+
 from lastgood import quarantine_file
 from tests.support.jobs import launcher
 
@@ -149,3 +151,27 @@ def test_a_scan_steps_where_no_limit_can_be_learned_and_outlasts_the_script(spac
     assert space.lastgood("scan", "--", *launcher(), script, "clean").returncode == 0
     broken = space.lastgood("scan", "--", *launcher(), "missing.py")
     assert broken.returncode == 125 and "missing.py" in broken.stderr
+
+
+def test_skip_covers_batches_that_were_fetched_before_their_limits_were_known(space):
+    script = space.write("""
+        import torch
+        data = [(torch.tensor([99 if i == 1 else 2]), 9 if i == 11 else 1) for i in range(16)]
+        model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Flatten())
+        for tokens, labels in list(torch.utils.data.DataLoader(data, batch_size=2)):
+            torch.nn.functional.cross_entropy(model(tokens), labels).backward()
+        print(model[0].weight.grad.isfinite().all().item())
+    """)
+    result = space.run(script, flags=["--on-fault", "skip", "--quarantine", "bad.txt"])
+    assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
+    assert list(quarantine_file.read(space.cwd / "bad.txt").values()) == [{1, 11}]
+
+
+def test_without_contents_the_bundle_holds_no_batch_and_the_replay_fetches_it_again(space):
+    assert space.run(space.write(SCRIPT), flags=["--no-batch-contents"]).returncode == 1
+    incident = space.incident()
+    assert (incident["verdict"], [sample["index"] for sample in incident["samples"]]) == ("reproduced", [29])
+    bundle = space.pull(incident["id"])
+    assert load_file(bundle / "batches/failing/batch-0.safetensors") == {}
+    assert json.loads((bundle / "batches/failing/batch-0.json").read_text())["indices"] == [28, 29, 30, 31]
+    assert not list(bundle.glob("repro.*"))

@@ -130,9 +130,9 @@ def _caller() -> Any:
 
 
 class Learner(TorchFunctionMode):
-    """`found(owner, limit, operand)` hears of each limit just before its op runs."""
+    """`found(owner, limit, operand)` hears of each limit just before its op runs, and may give another operand."""
 
-    def __init__(self, found: Callable[[Any, Limit, torch.Tensor], None]) -> None:
+    def __init__(self, found: Callable[[Any, Limit, torch.Tensor], torch.Tensor | None]) -> None:
         super().__init__()
         self.inspected: set[tuple[Any, str]] = set()  # the script looks at these values, and may act on them
         self.is_on = False
@@ -170,17 +170,19 @@ class Learner(TorchFunctionMode):
         lineages = self._lineages
         if not (any(id(arg) in lineages for arg in args) or any(id(arg) in lineages for arg in kwargs.values())):
             return func(*args, **kwargs)
-        if func in READERS:
-            boundary("call", self._before, func, args, kwargs)
+        if func in READERS and (swaps := boundary("call", self._before, func, args, kwargs)):
+            args = tuple(swaps.get(id(arg), arg) for arg in args)
+            kwargs = {name: swaps.get(id(arg), arg) for name, arg in kwargs.items()}
         result = func(*args, **kwargs)
         boundary("call", self._after, getattr(func, "__name__", ""), args, result)
         return result
 
-    def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int, torch.Tensor]:
+        swaps: dict[int, torch.Tensor] = {}
         try:
             checks: list[Checked] = READERS[func](*args, **kwargs)
         except (TypeError, AttributeError, IndexError):  # a wrong call, which torch is about to refuse
-            return
+            return swaps
         for check in checks:
             lineage = self._lineage_of(check.operand)
             if lineage is None or lineage.subscripts is None or (lineage.owner, lineage.field) in self.inspected:
@@ -190,7 +192,9 @@ class Learner(TorchFunctionMode):
                 continue
             why = func.__name__.strip("_") + (f" at {place.file.rpartition('/')[2]}:{place.line}" if place else "")
             limit = Limit(lineage.field, check.low, check.high, check.ignore, lineage.subscripts, check.family, why)
-            self._found(lineage.owner, limit, check.operand)
+            if (other := self._found(lineage.owner, limit, check.operand)) is not None:
+                swaps[id(check.operand)] = other
+        return swaps
 
     def _after(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         first = self._lineage_of(args[0]) if args else None

@@ -11,7 +11,7 @@ from lastgood.hook.screening.limits import Limit
 from lastgood.hook.taps import suspension
 
 LEARNING_STEPS = 3
-_MAX_FOLLOWED = 64  # batches of one loader: a pass that trains nothing must not keep the mode on
+_MAX_FOLLOWED = 80  # batches of one loader: a pass that trains nothing must not keep the mode on
 
 
 @dataclass(eq=False)
@@ -35,15 +35,17 @@ class Lesson:
 
     knowledge: Knowledge
     leaves: Mapping[str, Any]
-    indices: Any
+    about: Any  # the listener's own
+    screened: list[Limit]  # the limits that were known when it was fetched
     found: list[Limit] = field(default_factory=list)
 
 
 class Learning:
-    def __init__(self, on_limit: Callable[[Lesson, Limit], None] = lambda *_: None) -> None:
+    def __init__(self, on_unscreened: Callable[[Lesson, Limit, torch.Tensor], Any] = lambda *_: None) -> None:
+        """`on_unscreened` hears of an op that is about to run on a batch older than its limit; see `Learner`."""
         self.knowledge: dict[str, Knowledge] = {}
         self.on_device = False  # the job's model is on a GPU, so host ops are the script's own business
-        self._on_limit = on_limit
+        self._on_unscreened = on_unscreened
         self._learner = Learner(self._found)
         self._lessons: list[Lesson] = []
 
@@ -54,22 +56,24 @@ class Learning:
             known.limits, known.steps, known.followed, known.generation = [], 0, 0, None
         return known
 
-    def follow(self, known: Knowledge, leaves: Mapping[str, Any], indices: Any) -> Lesson | None:
+    def follow(self, known: Knowledge, leaves: Mapping[str, Any], about: Any) -> Lesson | None:
         if not known.is_learning or suspension.compiles_functions():
             self._stop_if_idle(known)
             return None
         known.followed += 1
-        lesson = Lesson(known, leaves, indices)
+        lesson = Lesson(known, leaves, about, known.limits)
         self._lessons.append(lesson)
         self._learner.follow(lesson, leaves)
         suspension.protect(self._learner)
         self._learner.turn(True)
         return lesson
 
-    def _found(self, lesson: Lesson, limit: Limit, operand: torch.Tensor) -> None:
-        if limit not in lesson.found and not (self.on_device and operand.is_cpu):
+    def _found(self, lesson: Lesson, limit: Limit, operand: torch.Tensor) -> torch.Tensor | None:
+        if self.on_device and operand.is_cpu:
+            return None
+        if limit not in lesson.found:
             lesson.found.append(limit)
-            self._on_limit(lesson, limit)
+        return None if limit in lesson.screened else self._on_unscreened(lesson, limit, operand)
 
     def conclude(self, lesson: Lesson, generation: int | None) -> None:
         """A limit stands only if every learning step gave it."""
@@ -86,8 +90,14 @@ class Learning:
 
     def _stop_if_idle(self, known: Knowledge) -> None:
         if self._lessons or self._learner.is_on:
-            if known.steps >= LEARNING_STEPS or known.followed >= _MAX_FOLLOWED:
-                self._lessons = [lesson for lesson in self._lessons if lesson.knowledge is not known]
+            untrained = known.followed >= _MAX_FOLLOWED and not known.steps
+            if not known.is_learning:
+                # A batch that was fetched ahead of the limits is followed until its own step.
+                self._lessons = [
+                    lesson
+                    for lesson in self._lessons
+                    if lesson.knowledge is not known or not (untrained or set(known.limits) <= set(lesson.screened))
+                ]
             if not self._lessons:
                 self.stop()
 

@@ -1,10 +1,14 @@
 """What a rank does about a bad batch: record it, stop before the device sees it, or skip its bad samples."""
 
 import copy
+import os
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from lastgood import documents, quarantine_file, state
 from lastgood.errors import BadBatchError, LastgoodError
@@ -19,6 +23,7 @@ from lastgood.hook.sources import length_of
 from lastgood.hook.spool_writer import SpoolWriter
 from lastgood.hook.structure import take_apart
 from lastgood.hook.window import Entry, Stored
+from lastgood.redaction import Redactor
 from lastgood.settings import Settings
 from lastgood.spool import layout
 
@@ -36,11 +41,12 @@ class Arrival:
     leaves: Mapping[str, Any]
     indices: Any
     step: int
+    reported: bool = False
 
 
 class Screening:
     def __init__(self, settings: Settings, spool: SpoolWriter, declared: list[Limit], namers: datasets.Namers) -> None:
-        self.learning = Learning(self._limit_found)
+        self.learning = Learning(self._screen_late)
         self.declared = declared
         self.revision = 0  # of the limits that workers read from the spool
         self.namers = namers
@@ -88,7 +94,7 @@ class Screening:
         return self._act(arrival, known, breaches)
 
     def follow(self, arrival: Arrival) -> Lesson | None:
-        return self.learning.follow(self.learning.knowledge[arrival.source], arrival.leaves, arrival.indices)
+        return self.learning.follow(self.learning.knowledge[arrival.source], arrival.leaves, arrival)
 
     def conclude(self, lesson: Lesson, generation: int) -> None:
         self.learning.conclude(lesson, generation)
@@ -119,19 +125,22 @@ class Screening:
         warn_once(f"limit {breaches[0].cause}", message)
         return None
 
-    def _limit_found(self, lesson: Lesson, limit: Limit) -> None:
-        """A batch that teaches a limit has not been checked against it, and its op is about to run."""
-        if limit in lesson.knowledge.limits:
-            return
-        for breach in limits.screen(lesson.leaves, [limit], lesson.leaves, limits.size_of(lesson.indices)):
-            message = self._record(self._spool.steps.last, lesson.indices, breach)
-            if self._settings.on_fault != "record":
-                late = (
-                    ""
-                    if self._settings.on_fault == "stop"
-                    else "; it came before the limit was known, too late to skip"
-                )
-                raise BadBatchError(f"lastgood stopped the run before the op ran: {message}{late}", limit.family)
+    def _screen_late(self, lesson: Lesson, limit: Limit, operand: torch.Tensor) -> torch.Tensor | None:
+        """The model has already seen this batch, so `skip` can only make its bad values harmless."""
+        arrival: Arrival = lesson.about
+        breaches = limits.screen(lesson.leaves, [limit], lesson.leaves, limits.size_of(arrival.indices))
+        if not breaches:
+            return None
+        if self._settings.on_fault == "skip":
+            if not arrival.reported:
+                arrival.reported = True
+                self._count_skip(arrival, breaches[0], breaches[0].rows or [0])
+            harmless = limit.low if limit.ignore is None else limit.ignore
+            return operand.masked_fill(limit._replace(subscripts=()).offending(operand), harmless or 0)
+        message = self._record(arrival.step, arrival.indices, breaches[0])
+        if self._settings.on_fault == "stop":
+            raise BadBatchError(f"lastgood stopped the run before the op ran: {message}", limit.family)
+        return None
 
     def _record(self, step: int, indices: Any, breach: Breach, skipped: list[int] | None = None) -> str:
         bad = breach.rows if skipped is None else skipped
@@ -161,33 +170,32 @@ class Screening:
         bad = repair.bad_rows(breaches, indices) or ([] if indices else list(range(size)))
         spare = copy.deepcopy(self._spares.get(arrival.source))
         repaired = repair.replace(arrival.batch, size, bad, indices, spare) if bad else None
-        self._skips += len(bad) if repaired else 0
-        message = self._record(arrival.step, indices, breaches[0], bad if repaired else None)
         if repaired is None:
-            raise BadBatchError(
-                f"lastgood found no good sample to put in place, and stopped the run: {message}", breaches[0].family
-            )
-        self._skipped |= {
-            (arrival.source, indices[row] if indices else -self._skips + at) for at, row in enumerate(bad)
-        }
-        listed = self._quarantine(arrival, [indices[row] for row in bad], breaches[0]) if indices else ""
-        write_line(f"skipped in {message}{listed}")
+            message = self._record(arrival.step, indices, breaches[0])
+            raise BadBatchError(f"lastgood found no good sample to use instead: {message}", breaches[0].family)
+        self._count_skip(arrival, breaches[0], bad)
+        return repaired
+
+    def _count_skip(self, arrival: Arrival, breach: Breach, bad: list[int]) -> None:
+        samples = [arrival.indices[row] for row in bad] if isinstance(arrival.indices, list) else []
+        self._skips += len(bad)
+        self._skipped |= {(arrival.source, key) for key in samples or range(-self._skips, len(bad) - self._skips)}
+        message = self._record(arrival.step, arrival.indices, breach, bad)
+        write_line(f"skipped in {message}{self._quarantine(arrival, samples, breach) if samples else ''}")
         if len(self._skipped) > self._settings.skip_budget:
             budget = f"{len(self._skipped)} different samples, over the budget of {self._settings.skip_budget:g}"
-            raise BadBatchError(
-                f"lastgood stopped the run after skipping {budget}. The last: {message}", breaches[0].family
-            )
-        return repaired
+            raise BadBatchError(f"lastgood stopped the run after skipping {budget}. The last: {message}", breach.family)
 
     def _quarantine(self, arrival: Arrival, bad: list[int], breach: Breach) -> str:
         dataset = arrival.loader.dataset
         path = self._settings.quarantine or state.quarantine(self._settings.state_dir, self._spool.identity["job"])
+        hide = Redactor(sys.argv, os.environ, enabled=not self._settings.keep_secrets).text
         notes = {
             index: ": ".join(filter(None, (datasets.name_of(dataset, index, self.namers), breach.cause)))
             for index in bad
         }
         try:
-            quarantine_file.add(path, quarantine.identify(dataset), notes)
+            quarantine_file.add(path, quarantine.identify(dataset), {i: hide(note) for i, note in notes.items()})
         except (OSError, LastgoodError) as error:
             return f"; cannot add to {path}: {error}"
         return f"; listed in {path}"
