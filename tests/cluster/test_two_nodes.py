@@ -29,7 +29,7 @@ def test_a_failed_job_pages_once_and_the_command_in_the_page_fetches_a_bundle_th
         listen = [("--listen", f"unix:{space.root}/{node}.sock", "--listen", "127.0.0.1:0") for node in (0, 1)]
         daemons = [stack.enter_context(space.daemon(*listen[n], *access.daemon, env=states[n])) for n in (0, 1)]
         hook = stack.enter_context(webhook())
-        manager = stack.enter_context(alertmanager(space.root, hook.url))
+        manager = stack.enter_context(alertmanager(space.root, hook.url, group_wait="5s"))
         targets = [daemon.metrics.split("/")[2] for daemon in daemons]
         server = stack.enter_context(prometheus(space.root, targets, manager.address))
 

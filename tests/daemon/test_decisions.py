@@ -1,10 +1,15 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 
-from lastgood.relay.stall import Probe, is_working
+from lastgood.relay.stall import Probe, StallWatch, is_working
+from lastgood.spool import layout
 from lastgood_daemon.cli.sources import merge
 from lastgood_daemon.incidents.assessment import JobEnd, assess, assess_stall
 from lastgood_daemon.incidents.replays import Replay, gpu_comparison, next_replay
 from tests.daemon.fakes import PASSES, error, fails, report
+from tests.support.jobs import wait_for
 
 FAILED, CANCELLED = JobEnd(1), JobEnd(143, cancelled=True)
 ASSERT, LOST, TIMEOUT = error("unknown_assert", on_device=True), error(peer_lost=True), error("collective_timeout")
@@ -97,6 +102,15 @@ def test_the_rank_that_waits_for_nobody_holds_the_others_up(stacks, world_size, 
 )
 def test_work_between_steps_is_no_stall(stack, cpu_seconds, io_bytes, expected):
     assert is_working(Probe(0, stack, 0, 0), Probe(10, stack, cpu_seconds, io_bytes)) == expected
+
+
+@pytest.mark.skipif("SigCgt" not in Path("/proc/self/status").read_text(), reason="the kernel does not show handlers")
+def test_a_rank_without_the_stack_handler_survives_being_probed(tmp_path):
+    (tmp_path / layout.STACK).touch()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as rank:
+        watch = StallWatch(tmp_path, rank.pid, 0.2, on_gpu=False)
+        wait_for(lambda: watch.update(1) or watch.stalled, "the stall")
+    assert (rank.returncode, watch.stack[:9]) == (0, "(no stack")
 
 
 def play(results, doubted=()):

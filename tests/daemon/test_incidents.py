@@ -1,9 +1,7 @@
-import time
-
 import pytest
 
 from lastgood_daemon.report.text import render
-from tests.daemon.fakes import PASSES, FakeRank, Node, error, fails, incident, listed
+from tests.daemon.fakes import PASSES, FakeRank, Node, error, fails, listed
 from tests.support.nvml import FakeNvml
 
 ASSERT = error("class_target", on_device=True)
@@ -132,13 +130,13 @@ def test_a_gpu_that_fails_long_after_a_fault_is_not_its_origin(gpu_node):
     node, nvml = gpu_node
     job = node.job(gpus=nvml.uuids[:1])
     job.ranks[0].fault()
-    (entry,) = job.until(lambda: [entry for entry in listed(node.stub) if entry["has_batches"]])
-    node.daemon.coordinator.stop()
-    time.sleep(0.3)  # for its last tick
+    job.until(lambda: listed(node.stub))
+    (attempt,) = node.daemon.coordinator.attempts.values()
+    attempt.cases[0].opened -= 3600
     nvml.xid(0, 48)
     node.daemon.gpus.refresh(30)
-    node.daemon.coordinator.tick(time.monotonic() + 3600)
-    assert incident(node.stub, entry["id"])["origin"] == "unknown"
+    job.die({"how": "exited"})
+    assert [found["origin"] for found in job.end()] == ["unknown"]
 
 
 def test_no_replay_starts_beside_a_live_rank(node):

@@ -17,6 +17,7 @@ from lastgood.settings import Settings
 from lastgood_protos import v1
 
 MAX_MESSAGE_BYTES = 16 << 20
+PING_MILLISECONDS = 20_000
 _MAX_SOCKET_PATH = 100
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = b"\4\0\0\0\0\0"  # a frame's type, flags and stream
@@ -78,6 +79,11 @@ def open_channel(address: str, settings: Settings) -> grpc.Channel:
         ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit an old one's back-off
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
+        # A pull has no deadline, so only pings notice a daemon that froze or was cut off.
+        ("grpc.keepalive_time_ms", PING_MILLISECONDS),
+        ("grpc.keepalive_timeout_ms", PING_MILLISECONDS),
+        ("grpc.http2.ping_timeout_ms", PING_MILLISECONDS),
+        ("grpc.http2.max_pings_without_data", 0),
     ]
     if path := socket_path(address):
         target = short_path(path) if path.parent.exists() else str(path)

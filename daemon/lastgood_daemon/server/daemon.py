@@ -31,7 +31,11 @@ from lastgood_daemon.store import captures
 from lastgood_daemon.store.store import Store
 
 _CALLS_AT_ONCE = MAX_RANKS + 128  # each open stream holds a thread
-_SERVER_OPTIONS = [("grpc.max_receive_message_length", channel.MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", channel.MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", channel.PING_MILLISECONDS // 2),
+]
 _CHORES_SECONDS = 5.0
 _PRUNE_SECONDS = 600.0
 
