@@ -189,3 +189,8 @@ def test_repeats_of_a_nan_are_rate_limited():
     health = Health()
     moments = [(10, 0), (11, 1), (500, 60), (900, 601), (2000, 1300), (3000, 1900)]
     assert [health.note(step, seconds) for step, seconds in moments] == [True, False, False, True, False, True]
+
+
+def test_a_huge_expanded_view_is_left_out_and_never_made_real(rig):
+    _, entry = recorded(rig(), [torch.zeros(1).expand(1 << 40)])
+    assert entry["lacks"] == ["batch[0]: it is over the spool's budget"]

@@ -8,6 +8,7 @@ import torch
 from lastgood.hook import torch_private
 from lastgood.hook.torch_private import foreach_norm, local_part
 
+_SMALL_BYTES = 64 << 20
 _REDUCIBLE = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16}
     | {torch.int8, torch.uint8, torch.bool}
@@ -15,7 +16,10 @@ _REDUCIBLE = frozenset(
 
 
 def has_range(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in _REDUCIBLE and tensor.numel() > 0
+    """A huge expanded view has none: the reduction would first make a copy of it."""
+    if tensor.dtype not in _REDUCIBLE or not tensor.numel():
+        return False
+    return tensor.nbytes <= _SMALL_BYTES or tensor.nbytes <= tensor.untyped_storage().nbytes()
 
 
 def host_range(tensor: torch.Tensor) -> tuple[float, float, int]:
