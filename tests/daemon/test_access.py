@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -123,6 +124,14 @@ def test_the_daemon_refuses_open_addresses_and_a_socket_in_use(space, node):
         result = space.lastgood("daemon", "--metrics", "off", *flags)
         assert (result.returncode, words in result.stderr, result.stderr.count("\n")) == (1, True, 1), result.stderr
     assert listed(stub_for(node.address)) == []
+
+
+def test_a_daemon_that_was_frozen_stops_and_frees_its_socket(space):
+    with space.daemon() as daemon:
+        daemon.send_signal(signal.SIGSTOP)
+        os.waitpid(daemon.pid, os.WUNTRACED)
+        daemon.terminate()
+    assert (daemon.returncode, os.path.exists(daemon.address.removeprefix("unix:"))) == (0, False)
 
 
 def send_orphan(stub, manifest, *files):

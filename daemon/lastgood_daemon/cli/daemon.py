@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import signal
-import threading
+import time
 
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.server.daemon import Daemon
@@ -31,14 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     settings = flags.load_settings(options)
     logging.basicConfig(level=logging.INFO, format="lastgood: %(message)s")
-    stop = threading.Event()
+    received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
+        signal.signal(number, lambda number, _frame: received.append(number))
     with Daemon(dataclasses.replace(settings, metrics=settings.metrics or DEFAULT_METRICS)) as daemon:
         daemon.gpus.wait_started(3)
         flags.say(daemon.gpus.describe())
         if daemon.metrics_address:
             flags.say(f"metrics on http://{daemon.metrics_address}/metrics")
         flags.say(f"listening on {', '.join(daemon.addresses)}")
-        stop.wait()
+        while not received:  # a signal that lands on another thread would not end an untimed wait
+            time.sleep(0.2)
     os._exit(0)  # a call that hangs in the GPU's driver must not hold up the exit
