@@ -67,6 +67,7 @@ def test_a_standing_daemon_that_is_down_for_good(space, unwatched, how):
         wait_for(lambda: job.warnings, "the warning")
         job.wait_for_steps()
         assert (job.finish(), job.weights) == (0, unwatched())
+        daemon.kill()
     (warning,) = job.warnings
     assert warning.startswith(f"lastgood: no daemon at {daemon.address}")
     space.assert_nothing_left()

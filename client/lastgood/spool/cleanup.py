@@ -14,9 +14,18 @@ _SETTING_UP_SECONDS = 60
 
 
 def remove(spool: Path) -> None:
-    """The identity goes first, or a new relay would take what is left for a killed rank's spool."""
+    """The remover may die halfway, so the order matters.
+
+    The identity goes first, or a new relay would take what is left for a killed rank's spool.
+    The lock goes last, or what is left would look like a spool that is being set up.
+    """
     with contextlib.suppress(OSError):
-        (spool / layout.IDENTITY).unlink()
+        (spool / layout.IDENTITY).unlink(missing_ok=True)
+        for path in spool.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.name != layout.RELAY_LOCK:
+                path.unlink(missing_ok=True)
     shutil.rmtree(spool, ignore_errors=True)
 
 
