@@ -37,7 +37,8 @@ def test_a_small_dev_shm_is_left_to_the_loaders_workers(space, unwatched):
     job = Training(space, *options, "pause=3", wrap=mounted("/dev/shm", "size=64m"), env={"LASTGOOD_SPOOL_DIR": ""})
     job.wait_for_steps()
     assert os.statvfs(shared := inside(job, "/dev/shm")).f_blocks * os.statvfs(shared).f_frsize == 64 << 20
-    assert not list(shared.glob("lastgood*")) and len(space.processes("lastgood.relay.main")) == 1
+    assert not list(shared.glob("lastgood*"))
+    wait_for(lambda: space.processes("lastgood.relay.main"), "the relay")
     assert (job.finish(), job.weights, job.warnings) == (0, unwatched(*options), [])
 
 
@@ -96,8 +97,7 @@ def test_a_state_folder_that_fills_up(space):
 def test_few_file_descriptors(space, unwatched, limit):
     job = Training(space, "pause=3", wrap=["sh", "-c", f'ulimit -n {limit} && exec "$@"', "sh"]).wait_for_steps()
     assert f"Max open files {limit} " in " ".join(Path(f"/proc/{job.process.pid}/limits").read_text().split())
-    is_recording = bool(space.processes("lastgood.relay.main"))
+    wait_for(lambda: job.warnings or list(space.spools.glob("*/relay.pid")), "a relay or a warning")
     assert (job.finish(), job.weights) == (0, unwatched())
-    assert is_recording or job.warnings
     assert job.stderr.splitlines() == job.warnings and len(job.warnings) <= 2  # the rank's, and that of `run`
     space.assert_nothing_left()

@@ -5,6 +5,7 @@ import sys
 
 import psutil
 
+from lastgood.documents import read_if_there
 from tests.support.jobs import LASTGOOD, wait_for
 
 # pause=N: before step N it touches `paused`, then evaluates until `go` exists. bad=N and nan=N spoil step N.
@@ -79,6 +80,9 @@ class Training:
                 found = [p for p in self.space.processes(mark) if p != other_than and "run" not in p.cmdline()]
             except psutil.Error:
                 return None
+            if part == "relay":  # not the process that it forks from
+                detached = {read_if_there(path).get("pid") for path in self.space.spools.glob("*/relay.pid")}
+                found = [process for process in found if process.pid in detached]
             return found[0] if len(found) == 1 else None
 
         return wait_for(look, f"the {part}")
