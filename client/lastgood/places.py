@@ -12,6 +12,7 @@ from typing import NamedTuple
 from lastgood.documents import Json
 
 _OWN_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+_DEMO_FOLDER = f"{_OWN_FOLDER}demo{os.sep}"  # it plays the user's script
 _LIBRARY_FOLDERS = (_OWN_FOLDER, sysconfig.get_path("stdlib") + os.sep)
 _LIBRARY_MARKS = ("/site-packages/", "/dist-packages/", "/torchinductor_")
 
@@ -26,7 +27,7 @@ class Place(NamedTuple):
 
 
 def is_own(file: str) -> bool:
-    return file.startswith(_OWN_FOLDER)
+    return file.startswith(_OWN_FOLDER) and not file.startswith(_DEMO_FOLDER)
 
 
 def _main_package_folder() -> str | None:
@@ -42,7 +43,7 @@ def _main_package_folder() -> str | None:
 def is_users(file: str) -> bool:
     if file.startswith("<"):
         return file in ("<string>", "<stdin>")
-    if (folder := _main_package_folder()) and file.startswith(folder):
+    if file.startswith(_DEMO_FOLDER) or ((folder := _main_package_folder()) and file.startswith(folder)):
         return True
     torch_folder = os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OWN_FOLDER) + os.sep
     return not file.startswith((*_LIBRARY_FOLDERS, torch_folder)) and not any(mark in file for mark in _LIBRARY_MARKS)

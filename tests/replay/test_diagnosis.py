@@ -5,7 +5,7 @@ import textwrap
 from tests.support.jobs import line_of
 
 START = """
-import dataclasses, sys, torch
+import dataclasses, torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 torch.manual_seed(0)
@@ -61,11 +61,15 @@ def test_a_bad_label_before_the_forward_pass_in_a_script_that_catches_another_er
             pass
         wanted = F.one_hot(targets, 3)  # fails
         update(F.mse_loss(model(rows), wanted.float()))
+    labels[41] = 2  # trials must not let the script get here, or the sample could not be fetched again
+    for rows, targets in DataLoader(TensorDataset(features, labels), 8):
+        update(model(rows).sum())
     """
     script, _ = run(space, source)
     incident = space.incident()
     assert summary(incident)[::2] == ("reproduced", "data")
     assert (summary(incident)[3], incident["failure"]["line"]) == ([41], line_of(script))
+    assert incident["unknown"] == []
 
 
 def test_a_plain_index_error_is_no_incident(space):
@@ -94,7 +98,7 @@ def test_a_script_that_exits_on_nan_with_padded_batches_in_a_dataclass(space):
     for batch in DataLoader(clips, 4, collate_fn=collate):
         loss = (model(batch.rows).mean(-1) * batch.rows.log().sum(-1)).mean()  # makes
         if not loss.isfinite():
-            sys.exit("the loss is NaN")
+            exit("the loss is NaN")
         update(loss)
     """
     script, result = run(space, source)
@@ -109,7 +113,7 @@ def test_a_metric_that_objects_to_short_passes_does_not_end_the_replay(space):
     import lastgood
     data = TensorDataset(features, labels)
     lastgood.name_samples(data, "slide-{}".format)
-    for epoch in range(3):
+    for epoch in range(4):
         labels[1] = 3 if epoch == 2 else 1
         losses = []
         for rows, targets in DataLoader(data, 8):

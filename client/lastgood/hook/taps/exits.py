@@ -1,5 +1,6 @@
 """Taps on the ways in which Python ends a process."""
 
+import _sitebuiltins
 import atexit
 import contextlib
 import functools
@@ -23,7 +24,8 @@ def install(
     """
     hook, leave, leave_now = sys.excepthook, sys.exit, os._exit
     process: Any = multiprocessing.process.BaseProcess
-    run = process.run
+    quitter: Any = _sitebuiltins.Quitter  # the built-in `exit` and `quit`
+    run, quit_ = process.run, quitter.__call__
 
     def tell(callback: Callable[..., None], *arguments: Any) -> None:
         with contextlib.suppress(Exception):
@@ -48,6 +50,12 @@ def install(
             fail(sys.exc_info()[1])
         leave(status)
 
+    @functools.wraps(quit_)
+    def builtin_exit(self: Any, code: Any = None) -> Any:
+        if code not in (None, 0):
+            fail(sys.exc_info()[1])
+        quit_(self, code)
+
     @functools.wraps(leave_now)
     def exit_now(status: int) -> Any:
         if status:
@@ -70,4 +78,5 @@ def install(
         tell(exiting)
 
     sys.excepthook, sys.exit, os._exit, process.run = excepthook, exit_, exit_now, run_target
+    quitter.__call__ = builtin_exit
     atexit.register(at_exit)

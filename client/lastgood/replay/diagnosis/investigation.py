@@ -150,6 +150,8 @@ class Investigation:
             sample["name"] = sample["name"] or ", ".join(dict.fromkeys(tracer.files[:3])) or None
             if validity is not None:
                 self._note_maker(tracer.made_by)
+                if tracer.problem:
+                    self._unknown(f"the transform: {tracer.problem}"[:300])
 
     def _note_maker(self, made_by: Json | None) -> None:
         self._result["made_by"] = made_by

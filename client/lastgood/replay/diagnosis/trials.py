@@ -25,6 +25,7 @@ from lastgood.replay.preconditions import Violation
 from lastgood.replay.repro import write_repro
 
 _RERUN_LEAD = 2  # steps before the failing one that a rerun guards
+_MAX_FETCHED_AHEAD = 64
 
 
 def mark_non_finite_fields(guard: Guard, batch: Any) -> None:
@@ -68,10 +69,20 @@ class Trials(Player):
             self.loaders[entry["source"]] = loader
             yield from self.take_over(Turn(self.failing, entry), loader, start)
             return
+        cue = Cue()
         for batch, cue in super().supply(loader, pass_, start):
             if not self._has_baseline and self._is_guarded(cue, self.steps + 1):
                 mark_non_finite_fields(self.guard, batch)
             yield batch, cue
+        if entry and not self.reruns and cue.step is self.wanted[-1]:
+            yield from self._stay_in_pass(entry, loader, start)
+
+    def _stay_in_pass(self, entry: Json, loader: Any, start: Any) -> Iterator[tuple[Any, Cue]]:
+        """The next epoch may change the dataset or the model. A loop that fetches ahead gets fillers meanwhile."""
+        for _ in range(_MAX_FETCHED_AHEAD):
+            if self._has_baseline:
+                yield from self.take_over(Turn(self.failing, entry), loader, start)
+            yield self.load(self.good_batch(entry["source"], self.failing["step"]) or entry, loader, start), Cue()
 
     def takes_over(self, turn: Turn) -> bool:
         return self._has_baseline and turn.step["step"] >= self.failing["step"]

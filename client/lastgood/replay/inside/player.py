@@ -173,7 +173,7 @@ class Player(StepTracker):
         snapshots = self.recording["weights"]["snapshots"]
         earlier = [snapshot for snapshot in snapshots if snapshot["step"] <= cue.step["step"]]
         snapshot = earlier[-1] if earlier else next(iter(snapshots), None)
-        if snapshot and (snapshot is not self._loaded_snapshot or snapshot["step"] == cue.step["step"]):
+        if snapshot and (snapshot["step"] == cue.step["step"] or snapshot is not self._loaded_snapshot):
             self._loaded_snapshot = snapshot  # later steps go on from a stale copy, as the job did
             self._weights.load(self.recorded.weights(snapshot))
         if not self.result["ran"]:

@@ -1,6 +1,5 @@
 """Sets up the replayed process, right after it has imported torch."""
 
-import functools
 import os
 from pathlib import Path
 from typing import Any
@@ -57,7 +56,11 @@ def start() -> None:
     player = _player(plan, folder)
     model.install()
     feed.install(player.supply, eager=plan["strategy"] == exchange.RERUN)
-    exits.install(*(functools.partial(boundary, event) for event in ("failed", "exiting", "giving_up")))
+    exits.install(
+        lambda error: boundary("failed", error),
+        lambda: boundary("exiting"),
+        lambda frames, error: boundary("giving_up", frames, error),
+    )
     os.register_at_fork(after_in_child=_leave_child_alone)
     api.dispatch = dispatch
     boundary.listener = player
