@@ -55,9 +55,8 @@ class Measures:
             return
         local = local.detach()
         if self._device.holds(local) or local.is_cpu:
-            found: tuple[Any, ...]
-            found = statistics.device_range(local) if self._device.holds(local) else statistics.host_range(local)
-            for part, value in zip(("min", "max", "non_finite"), found, strict=False):
+            reduce: Any = statistics.device_range if self._device.holds(local) else statistics.host_range
+            for part, value in zip(("min", "max", "non_finite"), reduce(local), strict=False):
                 self.put(f"{part}:{name[:_MAX_NAME]}", value)
 
     def put_check(self, condition: torch.Tensor | bool, details: Json) -> None:
