@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy
+import numpy.ma  # NumPy would load it lazily, inside the trace, which then follows the import itself
 import torch
 
 from lastgood.documents import Json
