@@ -16,18 +16,6 @@ from lastgood.replay.launch import Launcher
 _LADDER = (exchange.BY_PASSES, exchange.DIRECT, exchange.FULL)
 _MAX_TRIAL_PROCESSES = 40
 _FATAL_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-_FINDINGS = (
-    "origin",
-    "origin_reason",
-    "failure",
-    "first_non_finite",
-    "samples",
-    "batch_size",
-    "made_by",
-    "traced",
-    "dataset",
-    "evidence",
-)
 
 
 def rank_variables(recording: Json, started_with: Mapping[str, str]) -> dict[str, str]:
@@ -217,7 +205,7 @@ class Driver:
         elif result.get("no_violation"):
             unknown.append("the op and its values: no op that lastgood checks was given a bad value")
         return {
-            **{key: result[key] for key in _FINDINGS if key in result},
+            **{key: result[key] for key in verdict.FINDINGS if key in result},
             "no_violation": bool(result.get("no_violation")),
             "trials": len(result.get("outcomes", [])) + ("fails_by" in result),
             "tolerated": result.get("tolerated", []),

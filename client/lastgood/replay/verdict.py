@@ -10,6 +10,20 @@ DIFFERENT_FAILURE = "different_failure"
 NOT_REPLAYED = "not_replayed"
 VERDICTS = (PENDING, REPRODUCED, NOT_REPRODUCED, DIFFERENT_FAILURE, NOT_REPLAYED)
 
+# What the trials add to an incident
+FINDINGS = (
+    "origin",
+    "origin_reason",
+    "failure",
+    "first_non_finite",
+    "samples",
+    "batch_size",
+    "made_by",
+    "traced",
+    "dataset",
+    "evidence",
+)
+
 # The job's own error does not say which fault it was.
 _UNNAMED = (None, families.UNKNOWN_ASSERT, families.DEVICE_ERROR, families.CRASH, families.HARDWARE)
 

@@ -26,6 +26,7 @@ class Attempt:
     end: JobEnd | None = None
     first_ending: float | None = None
     is_settled: bool = False  # every ending is in, and has been weighed
+    weighed: set[str] = field(default_factory=set)  # the endings that were in by then; a slow relay's may follow
     _stall: Case | None = None
 
     @property
@@ -77,6 +78,8 @@ class Attempt:
             self.first_ending = now
         self._place_endings(endings, end, now)
         self.is_settled = self.has_ended(now) and bool(self.ranks) and (self.end is not None or self._is_complete(now))
+        if self.is_settled:
+            self.weighed.update(report["id"] for report in endings)
         self._update_stall(now)
         for case in self.cases:
             case.end = end

@@ -76,18 +76,7 @@ def with_replay(incident: Json, result: Json, rank: int | None) -> Json:
         incident["failure"] = diagnosis["failure"]
     if incident["family"] in _VAGUE and result["verdict"] == verdict.REPRODUCED:
         incident["family"] = diagnosis.get("failure", {}).get("family") or result["family"]
-    found = (
-        "origin",
-        "origin_reason",
-        "first_non_finite",
-        "samples",
-        "batch_size",
-        "made_by",
-        "traced",
-        "dataset",
-        "evidence",
-        "unknown",
-    )
+    found = [key for key in (*verdict.FINDINGS, "unknown") if key != "failure"]
     return {**incident, **{key: diagnosis[key] for key in found if key in diagnosis}}
 
 

@@ -29,4 +29,4 @@ def orders_for(attempt: Attempt, rank: Rank) -> Any:
 def _is_harmless(attempt: Attempt, ending: Json) -> bool:
     """Endings stay until they are all known to make no incident, as a restarted daemon needs to hear them again."""
     plain = ending["ending"]["how"] == "exited" and not ending["continues"]
-    return plain or attempt.is_settled
+    return plain or ending["id"] in attempt.weighed

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from lastgood.hook import torch_private
 from lastgood.hook.boundary import boundary
 from lastgood.hook.taps import frameworks, workers
+from lastgood.hook.taps.fetching import fetch_unseen
 from lastgood.hook.taps.model import this_thread
 
 _PASS, _INDICES, _ENVELOPE = "_lastgood_pass", "_lastgood_indices", "_lastgood_envelope"
@@ -45,19 +46,10 @@ def _tap_passes() -> None:
     DataLoader.__iter__ = iterate  # type: ignore[method-assign]
 
 
+@torch_private.never_compile
 def _fetch(pass_: Any, iterator: Any, advance: Any, caller: Any) -> Any:
     before = boundary("before_fetch", pass_, caller)
-    this_thread.fetching = True
-    try:
-        batch = advance(iterator)
-    except StopIteration:
-        boundary("pass_ended", pass_)
-        raise
-    except Exception as error:
-        boundary("fetch_failed", error)
-        raise
-    finally:
-        this_thread.fetching = False
+    batch = fetch_unseen(pass_, advance, iterator)
     notes = getattr(iterator, "__dict__", {})
     replaced = boundary("after_fetch", pass_, batch, before, notes.pop(_INDICES, None), notes.pop(_ENVELOPE, None))
     return batch if replaced is None else replaced[0]

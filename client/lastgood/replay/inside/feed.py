@@ -10,6 +10,7 @@ from lastgood.hook import torch_private
 from lastgood.hook.boundary import boundary
 from lastgood.hook.sources import Pass
 from lastgood.hook.taps import frameworks
+from lastgood.hook.taps.fetching import fetch_unseen
 from lastgood.hook.taps.model import this_thread
 
 real_iterator: Callable[[Any], Iterator[Any]] = DataLoader.__iter__
@@ -32,17 +33,7 @@ class Feed:
     @torch_private.never_compile
     def __next__(self) -> Any:
         boundary("before_fetch", self._pass, sys._getframe(1))
-        this_thread.fetching = True
-        try:
-            batch, payload = next(self._supplied)
-        except StopIteration:
-            boundary("pass_ended", self._pass)
-            raise
-        except Exception as error:
-            boundary("fetch_failed", error)
-            raise
-        finally:
-            this_thread.fetching = False
+        batch, payload = fetch_unseen(self._pass, next, self._supplied)
         boundary("add_fetch", self._pass, batch, payload)
         return batch
 

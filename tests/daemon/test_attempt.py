@@ -1,0 +1,26 @@
+from lastgood_daemon.incidents.attempt import Attempt
+from lastgood_daemon.incidents.orders import orders_for
+from lastgood_daemon.incidents.ranks import Rank
+from lastgood_protos import v1
+from tests.daemon.fakes import error, report
+
+
+def ended(attempt, number, ending):
+    rank, made = Rank("user", v1.RankIdentity(rank=number, local_ranks=2)), report(number, ending)
+    rank.reports[made["id"]], rank.streams = made, 1
+    attempt.ranks.append(rank)
+    return rank
+
+
+def test_a_culprit_whose_relay_is_late_keeps_its_evidence():
+    attempt = Attempt("user", "run", lambda _owner, suggested: suggested[0])
+    victim = ended(attempt, 0, {"how": "terminated"})
+    attempt.update(100)
+    attempt.update(110)
+    assert len(orders_for(attempt, victim).release) == 1
+
+    culprit = ended(attempt, 1, error("class_target", on_device=True))
+    assert list(orders_for(attempt, culprit).release) == []
+    attempt.update(111)
+    assert [case.assessment.rank for case in attempt.cases] == [1]
+    assert list(orders_for(attempt, culprit).release) == []
