@@ -50,6 +50,7 @@ protos: .venv/.dev
 .venv/.base: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -qq torch==2.13.0 -e .
+	$(BIN)/python -m compileall -q client daemon protos
 	touch $@
 
 .venv/.dev .venv/.frameworks: .venv/.%: .venv/.base

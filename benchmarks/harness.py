@@ -26,6 +26,7 @@ def scratch() -> Iterator[tuple[Path, dict[str, str]]]:
                 "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("client", "daemon", "protos")),
                 "LASTGOOD_STATE_DIR": f"{folder}/state",
                 "OMP_NUM_THREADS": "1",
+                "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode
                 "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
                 "MALLOC_TRIM_THRESHOLD_": str(4 << 30),
             },

@@ -43,7 +43,7 @@ class Corner(nn.Linear):
 
 
 def cnn() -> tuple[nn.Module, Any]:
-    widths = [3, *(width * SCALE for width in (32, 64, 128))]
+    widths = [3, *(width * SCALE for width in (24, 48, 96))]
     blocks = [
         nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
         for before, after in itertools.pairwise(widths)
@@ -54,9 +54,9 @@ def cnn() -> tuple[nn.Module, Any]:
 
 
 def lm() -> tuple[nn.Module, Any]:
-    text = torch.randint(10_000, (4096, 64 * SCALE + 1))
+    text = torch.randint(6_000, (4096, 64 * SCALE + 1))
     loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8 * SCALE, shuffle=True)
-    return LanguageModel(10_000, 128 * SCALE), loader
+    return LanguageModel(6_000, 128 * SCALE), loader
 
 
 def tiny() -> tuple[nn.Module, Any]:

@@ -1,5 +1,6 @@
 """The one interface through which the hook touches a device. No method waits for it."""
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -57,7 +58,7 @@ class CpuDevice:
         foreach_copy(targets, sources)
 
     def commit(self, words: torch.Tensor, position: int, value: float) -> None:
-        words.numpy()[position] = value
+        ctypes.c_double.from_address(words.data_ptr() + 8 * position).value = value
 
     def rng_state(self) -> bytes:
         return b""

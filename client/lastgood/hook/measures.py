@@ -7,7 +7,7 @@ import torch
 
 from lastgood.documents import Json
 from lastgood.hook import statistics
-from lastgood.hook.devices import Device
+from lastgood.hook.devices import CpuDevice, Device
 from lastgood.hook.torch_private import local_part
 from lastgood.hook.values import CAPACITY
 from lastgood.hook.window import Entry
@@ -26,6 +26,7 @@ class Measures:
         self.posted: list[str] = []
         self.checks: dict[str, Json] = {}
         self._device = device
+        self._lags = not isinstance(device, CpuDevice)
 
     def _has_room(self, name: str) -> bool:
         extras = (self.on_host.keys() | self.on_device.keys() | {name}) - set(_RESERVED)
@@ -67,10 +68,7 @@ class Measures:
 
     def put_gradients(self, parameters: list[torch.Tensor]) -> None:
         gradients = statistics.gradients(parameters)
-        chosen = [gradient for gradient in gradients if self._device.holds(gradient)]
-        if chosen:
-            self.put("gradient_norm", statistics.total_norm(chosen))
+        if self._lags and (chosen := [gradient for gradient in gradients if self._device.holds(gradient)]):
+            self.put("gradient_norm", statistics.device_norm(chosen))
         elif chosen := [gradient for gradient in gradients if gradient.is_cpu]:
-            norm = statistics.total_norm(chosen).item()
-            overflowed = norm - norm != 0 and statistics.all_finite(chosen)  # only the sum of squares did
-            self.put("gradient_norm", torch.finfo(torch.float32).max if overflowed else norm)
+            self.put("gradient_norm", statistics.host_norm(chosen))

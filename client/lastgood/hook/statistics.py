@@ -41,22 +41,33 @@ def gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
-        dense = torch_private.sparse_values(gradient) if gradient.is_sparse else local_part(gradient)
-        if dense is not None:
+        if (dense := local_part(gradient)) is not None:
             found.append(dense)
+        elif gradient.is_sparse:
+            found.append(torch_private.sparse_values(gradient))
     return found
 
 
-def total_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """The 2-norm of tensors on one device, accumulated so that finite float16 values do not overflow."""
+def _norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Accumulated so that finite float16 values do not overflow."""
     groups: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.dtype, []).append(tensor)
-    norms = []
+    norms: list[torch.Tensor] = []
     for dtype, group in groups.items():
-        wider = {"dtype": torch.float32} if dtype in (torch.float16, torch.bfloat16) else {}
-        norms += foreach_norm(group, 2, **wider)
-    return torch.linalg.vector_norm(torch.stack(norms))
+        narrow = dtype is torch.float16 or dtype is torch.bfloat16
+        norms += foreach_norm(group, 2, dtype=torch.float32) if narrow else foreach_norm(group)
+    return norms
+
+
+def device_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.linalg.vector_norm(torch.stack(_norms(tensors)))
+
+
+def host_norm(tensors: list[torch.Tensor]) -> float:
+    norm = math.hypot(*map(torch.Tensor.item, _norms(tensors)))
+    overflowed = norm - norm != 0 and all_finite(tensors)  # only the sum of squares did
+    return torch.finfo(torch.float32).max if overflowed else norm
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

@@ -186,15 +186,14 @@ class WeightKeeper:
         first_use, targets, sources = (
             not slots.steps[slot],
             slots.views[slot],
-            [table[key] for *_, table, key in weights],
+            [weight.table[weight.key].data for weight in weights],
         )
         struct.pack_into("<d", slots.pages.memory, slot * 8, 0)
         slots.steps[slot] = int(word)
 
         def copy() -> None:
             started = perf_counter()
-            with torch.no_grad():
-                device.copy(targets, sources)
+            device.copy(targets, sources)
             device.commit(slots.words, slot, word)
             # The first copy into a slot also pays for its page faults.
             self._cost = max(self._size / device.bytes_per_second, 0 if first_use else perf_counter() - started)

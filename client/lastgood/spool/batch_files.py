@@ -21,7 +21,14 @@ _LENGTH = struct.Struct("<I")
 _MAX_BUFFERS_PER_CALL = 512
 _SPARE_FILES = 4
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# JSONEncoder builds this anew for every call, which costs more than encoding a small record.
+_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
+)
+
+
+def to_json(value: Any) -> str:
+    return "".join(_encode(value, 0))
 
 
 def _claim_free_file(spool: str, path: str) -> None:
