@@ -17,6 +17,7 @@ from lastgood.hook.screening.learner import is_caught
 from lastgood.hook.screening.learning import LEARNING_STEPS, Learning
 from lastgood.hook.sources import Pass, length_of, loader_key
 from lastgood.hook.structure import take_apart
+from lastgood.hook.torch_private import DisableTorchDispatch
 from lastgood.replay.diagnosis import evidence
 from lastgood.replay.diagnosis.guard import Guard
 from lastgood.replay.inside import state
@@ -142,7 +143,8 @@ class Scanner(Player):
             saved |= {"size": size, "limits": [limit.to_json(key) for limit in chosen]}
             if chosen or looks_for_nan:
                 started = time.monotonic()
-                sweep.by_limits(chosen, tolerated if looks_for_nan else None)
+                with DisableTorchDispatch():  # even an idle guard doubles the cost of a small op
+                    sweep.by_limits(chosen, tolerated if looks_for_nan else None)
                 saved["limit_seconds"] = time.monotonic() - started
             saved["method"] = "steps" if by_steps else "limits"
             self.save()
