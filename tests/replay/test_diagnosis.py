@@ -2,6 +2,8 @@
 
 import textwrap
 
+import pytest
+
 from tests.support.jobs import line_of
 
 START = """
@@ -128,3 +130,41 @@ def test_a_metric_that_objects_to_short_passes_does_not_end_the_replay(space):
     assert incident["samples"][0]["name"] == "slide-1"
     assert summary(incident) == ("reproduced", "class_target", "data", [1])
     assert incident["failure"]["line"] == line_of(script)
+
+
+MAKERS = {
+    "collate function": """
+    def collate(rows):
+        batch = torch.stack(rows)
+        return batch / batch.std(1, keepdim=True)  # fails
+    loader = DataLoader(list(features), 4, collate_fn=collate)
+    """,
+    "stream": """
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for row in features:
+                row = row / row.std()  # fails
+                yield row
+    loader = DataLoader(Stream(), 4)
+    """,
+    "dataset with a generator of its own": """
+    import numpy
+    class Noisy(list):
+        def __getitem__(self, index, noise=numpy.random.default_rng()):
+            row = features[index] / features[index].std()  # fails
+            return row + noise.normal()
+    loader = DataLoader(Noisy(features), 4)
+    """,
+}
+
+
+@pytest.mark.parametrize("place", MAKERS)
+def test_a_nan_is_traced_to_its_line_in_a(space, place):
+    loop = """
+    for rows in loader:
+        update(model(rows).square().mean())
+    """
+    script, _ = run(space, "\n    features[37] = 0" + MAKERS[place] + loop)
+    incident = space.incident()
+    assert [sample["row"] for sample in incident["samples"]] == [1]
+    assert (incident["first_non_finite"]["line"], incident["made_by"]["op"]) == (line_of(script), "div")

@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from lastgood.documents import Json
-from lastgood.hook import datasets, refetch, rows
+from lastgood.hook import datasets, rows
 from lastgood.hook.screening import quarantine
-from lastgood.replay.diagnosis import evidence, search
+from lastgood.replay.diagnosis import evidence, maker, search
 from lastgood.replay.diagnosis.mixes import Mix, Mixes
-from lastgood.replay.diagnosis.transforms import Tracer
-from lastgood.replay.diagnosis.validity import Validity
 
 if TYPE_CHECKING:
     from lastgood.replay.diagnosis.trials import Trials
@@ -104,12 +102,7 @@ class Investigation:
         # With nothing that passes, only the op's own operand can show that the samples are at fault.
         failure = self._result.get("failure") or {}
         alone = len(failing_alone) == mixes.size or mixes.size == 1
-        batch = (
-            self._trials.load(next(b for b in self._trials.failing["batches"] if b["source"] == key), None, None)
-            if alone
-            else None
-        )
-        if good is None and alone and evidence.offending_field(batch, failure if "values" in failure else None):
+        if good is None and alone and evidence.offending_field(mixes.whole(), failure if "values" in failure else None):
             found.rows, found.complete = list(range(mixes.size)), True
 
     def _describe(self, mixes: Mixes, batch: Any, loader: Any, found: search.Found) -> None:
@@ -126,36 +119,27 @@ class Investigation:
         if not found.complete:
             self._unknown(f"whether other samples fail too: {found.problem}")
         self._trials.save(samples=samples, batch_size=mixes.size)
-        if loader is None or mixes.indices is None:
+        if loader is None:
             return
-        self._result["dataset"] = quarantine.identify(loader.dataset)
         self._trials.progress("tracing the samples through the dataset")
         try:
-            if mixes.samples:
-                self._trace(mixes, batch, loader, samples, violation)
-            elif field_name:
-                self._unknown("the transform: fetching the sample again does not give the recorded values")
-            self._survey(loader, samples[0]["index"], field_name if violation and mixes.samples else None)
+            self._note_maker(maker.trace(mixes, loader, batch, samples[0], violation))
+            if mixes.indices is not None:
+                self._result["dataset"] = quarantine.identify(loader.dataset)
+                for sample in [sample for sample in samples[:_MAX_TRACED_SAMPLES] if not sample["name"]]:
+                    sample["name"] = ", ".join(maker.files_of(mixes, loader.dataset, sample["row"])[:3]) or None
+                self._survey(loader, samples[0]["index"], field_name if violation and mixes.samples else None)
         except Exception as error:  # the user's dataset decides what is raised
             self._unknown(f"the transform: tracing the dataset raised {type(error).__name__}: {error}"[:300])
         self._trials.save()
 
-    def _trace(self, mixes: Mixes, batch: Any, loader: Any, samples: list[Json], violation: Json | None) -> None:
-        for position, sample in enumerate(samples[:_MAX_TRACED_SAMPLES]):
-            validity = _validity(batch, sample, mixes.size, violation) if position == 0 else None
-            if validity is None and sample["name"]:
-                continue
-            tracer = Tracer(sample["row"], validity)
-            refetch.samples_of(loader.dataset, mixes.indices[: sample["row"] + 1], mixes.built_rng, tracer.around)
-            sample["name"] = sample["name"] or ", ".join(dict.fromkeys(tracer.files[:3])) or None
-            if validity is not None:
-                self._note_maker(tracer.made_by)
-                if tracer.problem:
-                    self._unknown(f"the transform: {tracer.problem}"[:300])
-
-    def _note_maker(self, made_by: Json | None) -> None:
-        self._result["made_by"] = made_by
-        self._result["traced"] = True
+    def _note_maker(self, traced: maker.Traced | None) -> None:
+        if traced is None:
+            return
+        if traced.problem:
+            self._unknown(f"the transform: {traced.problem}"[:300])
+        made_by = self._result["made_by"] = traced.made_by
+        self._result["traced"] = not traced.problem
         first = self._result.get("first_non_finite")
         if made_by and first and first["phase"] == "batch":
             first.update({key: made_by.get(key) for key in ("op", "file", "line", "function", "code")}, phase="dataset")
@@ -166,16 +150,3 @@ class Investigation:
             "class_lists": evidence.class_lists(part, self._trials.loaders.values()),
             "survey": evidence.survey(loader, index, field_name) if field_name else None,
         }
-
-
-def _validity(batch: Any, sample: Json, size: int, violation: Json | None) -> Validity | None:
-    if sample["field"] is None:
-        return None
-    tensor = evidence.fields_of(batch)[sample["field"]]
-    values = (tensor[sample["row"]] if tensor.dim() and len(tensor) == size else tensor).double().numpy()
-    if Validity().mask(values).any():
-        return Validity()
-    if violation is None:
-        return None
-    offending = values[Validity(violation).mask(values)]
-    return Validity(violation, frozenset(offending.tolist())) if offending.size else None

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lastgood.documents import Json
@@ -35,16 +36,20 @@ class Mixes:
             listed = isinstance(batch, list) and len(batch) == getattr(loader, "batch_size", None)
             self.size = len(batch) if listed and isinstance(batch[0], dict | tuple) else rows.row_count(batch) or 1
 
-    def _collate(self, samples: list[Any]) -> Any:
-        with refetch.as_in_loader(self._after_samples):
-            return self._loader.collate_fn(copy.deepcopy(samples))
+    def whole(self) -> Any:
+        return self._load(self._entry)
+
+    def collate(self, samples: list[Any], around: AbstractContextManager[Any] | None = None) -> Any:
+        samples = copy.deepcopy(samples)
+        with refetch.as_in_loader(self._after_samples), around or nullcontext():
+            return self._loader.collate_fn(samples)
 
     def _fetch_again(self) -> None:
         try:
             with refetch.as_in_loader(self.built_rng):
                 samples = refetch.samples_here(self._loader.dataset, self.indices)
                 self._after_samples = unpack(RngReader().read())  # collate functions draw numbers too
-            same = len(samples) == self.size and refetch.is_same_batch(self._collate(samples), self._load(self._entry))
+            same = len(samples) == self.size and refetch.is_same_batch(self.collate(samples), self._load(self._entry))
         except Exception as error:  # the user's dataset decides what is raised
             self.note = f"fetching the samples again raised {type(error).__name__}, so trials used the recorded rows"
             return
@@ -67,9 +72,7 @@ class Mixes:
         def mix(kept: Sequence[int]) -> Any:
             assert self.samples
             keep = set(kept)
-            return self._collate(
-                [s if row in keep else donors[row % len(donors)] for row, s in enumerate(self.samples)]
-            )
+            return self.collate([s if row in keep else donors[row % len(donors)] for row, s in enumerate(self.samples)])
 
         return mix
 

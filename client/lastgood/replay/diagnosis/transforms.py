@@ -31,6 +31,7 @@ class Tracer:
     def __init__(self, row: int, validity: Validity | None) -> None:
         self.files: list[str] = []
         self.made_by: Json | None = None
+        self.saw_invalid = False  # in what the traced code returned
         self.problem: str | None = None  # why the trace stopped early
         self._row, self._validity = row, validity
 
@@ -63,5 +64,6 @@ class Tracer:
         self.files = list(dict.fromkeys(paths))
         if flow and self._validity:
             self.made_by, self.problem = self._validity.culprit(flow.sample), flow.problem
+            self.saw_invalid = any(value.reading.invalid for value in flow.sample)
         if self.made_by and self.made_by["file"]:
             self.made_by["source"] = places.source_around(self.made_by["file"], self.made_by["line"], reach=2)
