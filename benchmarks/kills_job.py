@@ -41,12 +41,12 @@ def die_in_a_write(after: int) -> None:
     """Half of one batch reaches its file, which may be a reused one that still holds the rest of an older batch."""
     whole = MappedFiles.write
 
-    def write(pool: MappedFiles, spool: str, name: str, header: Any, blobs: Any, blob_bytes: int) -> int:
+    def write(pool: MappedFiles, spool: str, prefix: str, header: Any, blobs: Any, blob_bytes: int) -> Any:
         nonlocal after
         if (after := after - 1) < 0:
-            whole(pool, spool, name, header, [b"".join(blobs)[: blob_bytes // 2]], blob_bytes)
+            whole(pool, spool, prefix, header, [b"".join(blobs)[: blob_bytes // 2]], blob_bytes)
             signal.raise_signal(signal.SIGKILL)
-        return whole(pool, spool, name, header, blobs, blob_bytes)
+        return whole(pool, spool, prefix, header, blobs, blob_bytes)
 
     MappedFiles.write = write
 

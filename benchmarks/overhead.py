@@ -73,7 +73,7 @@ def step_times(workload: str, quick: bool) -> Iterator[Row]:
     yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
     yield f"{name}: a second bare process", _ratio(times, "control"), ""
     yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.02x"
-    share = statistics.median(t["hook"] / t["seconds"] for t in times[WATCHED])
+    share = sum(t["hook"] for t in times[WATCHED]) / sum(t["seconds"] for t in times[WATCHED])
     yield f"{name}: the hook's own time", f"{share:.2%}", "1%"
     yield f"{name}: {OVER_BUDGET}", _ratio(times, OVER_BUDGET), "1.02x"
     others = [variant for variant in _ALTERNATIVES if importlib.util.find_spec(_NEEDS.get(variant, "torch"))]

@@ -7,10 +7,14 @@ import signal
 import numpy
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
+from lastgood.bundle.writer import BundleWriter
 from lastgood.hook import rng, structure, weights
 from lastgood.hook.boundary import boundary
 from lastgood.hook.health import Health
+from lastgood.redaction import Redactor
+from lastgood.relay.batch_sealing import add_batch
 from lastgood.replay.inside.recorded import Recorded
 from lastgood.spool import layout, sections
 from lastgood.spool.reader import SpoolReader
@@ -117,6 +121,54 @@ def test_the_spool_stops_growing_and_keeps_the_recent_steps(rig):
     steps = bundle.recording["steps"]
     assert len(steps) >= 8 and steps[-1]["step"] == 1200
     assert all(job.tensors(bundle, step["batches"][0])["batch[1]"][0] == step["step"] for step in steps)
+
+
+def test_a_reused_file_never_passes_for_the_batch_that_it_held_before(rig, tmp_path):
+    job = rig()
+    for _ in range(30):
+        job.step()
+    reader = SpoolReader(job.spool)
+    with BundleWriter(tmp_path) as writer:
+        entries = [
+            add_batch(writer, job.spool, reader.fetches.record(at), f"batches/{at}", Redactor([], {})) for at in (1, 30)
+        ]
+    assert [entry["lacks"] for entry in entries] == [["all of it: it had left the spool"], []]
+
+
+def test_batches_of_one_shape_are_each_recorded_as_they_are(rig):
+    job, square = rig(), torch.arange(4.0).view(2, 2)
+    for tensor in (square, square.t(), square.int(), square.to_sparse(), torch._neg_view(square), square + 1):
+        bundle, entry = recorded(job, {"x": tensor})
+        kept = job.tensors(bundle, entry)
+        assert not kept if tensor.is_sparse else torch.equal(kept['batch["x"]'], tensor)
+
+
+@pytest.mark.parametrize("change", ["new data", "new parameter", "transposed", "new type", "moved"])
+def test_weights_that_the_script_replaced_are_the_ones_kept(rig, change):
+    job = rig()
+    job.step(), job.step()
+    layer = job.model[0]
+    if change == "new parameter":
+        layer.weight = torch.nn.Parameter(torch.rand(4, 4))
+    elif change == "moved":
+        job.model.share_memory()
+        layer.weight.data += 1
+    elif change == "new type":
+        job.model[1].num_batches_tracked = torch.tensor(5, dtype=torch.int32)
+    else:
+        layer.weight.data = torch.rand(4, 4) if change == "new data" else layer.weight.data.t()
+    job.step()
+    bundle = job.seal()
+    kept = job.tensors(bundle, bundle.recording["weights"]["snapshots"][-1])
+    assert all(torch.equal(kept[f"Sequential#0.{name}"], value) for name, value in job.weights[3].items())
+
+
+def test_the_script_can_free_its_model(rig):
+    job = rig()
+    job.step()
+    storage = StorageWeakRef(job.model[0].weight.untyped_storage())
+    job.model = None
+    assert storage.expired()
 
 
 def test_statistics_are_the_steps_own(rig):

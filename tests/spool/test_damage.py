@@ -1,6 +1,5 @@
 """Whatever a spool holds, its readers give whole records or none, and a batch is sealed whole or left out."""
 
-import json
 import struct
 
 import pytest
@@ -13,6 +12,7 @@ from lastgood.redaction import Redactor
 from lastgood.relay.batch_sealing import add_batch
 from lastgood.relay.tail import Tail
 from lastgood.spool import layout
+from lastgood.spool.packing import pack, unpack
 from lastgood.spool.reader import SpoolReader
 from lastgood.spool.ring import RingWriter
 from tests.spool.fuzzing import damaged, damaged_bytes, seeded
@@ -30,8 +30,7 @@ REDACTOR = Redactor([], {})
 
 
 def batch_file(header):
-    text = json.dumps(header).encode()
-    return struct.pack("<I", len(text)) + text + BODY
+    return pack(header) + BODY
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +40,7 @@ def read_back(tmp_path_factory):
 
     def read(**replaced):
         for name, writer in writers.items():
-            writer.put(1, replaced.get(name, json.dumps(RECORDS[name]).encode()))
+            writer.put(1, replaced.get(name, pack(RECORDS[name])))
         tail = Tail(SpoolReader(folder), REDACTOR)
         return tail.steps(rank_is_dead=True), tail.asserts(), tail.dropped
 
@@ -76,8 +75,8 @@ def test_the_undamaged_spool(read_back, seal):
 @seeded
 @given(st.data())
 def test_damaged_records(read_back, ring, data):
-    as_json = damaged(RECORDS[ring]).map(lambda record: json.dumps(record).encode())
-    steps, _, dropped = read_back(**{ring: data.draw(as_json | damaged_bytes(json.dumps(RECORDS[ring]).encode()))})
+    record = data.draw(damaged(RECORDS[ring]).map(pack) | damaged_bytes(pack(RECORDS[ring])))
+    steps, _, dropped = read_back(**{ring: record})
     assert len(steps) + dropped == 1
 
 
@@ -85,6 +84,14 @@ def test_damaged_records(read_back, ring, data):
 @given(damaged(HEADER).map(batch_file) | damaged_bytes(batch_file(HEADER)))
 def test_damaged_batch_files(seal, data):
     seal(data)
+
+
+def test_one_flipped_bit_anywhere_voids_a_record():
+    whole = pack(FETCH)
+    flipped = (
+        whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :] for at in range(len(whole)) for bit in range(8)
+    )
+    assert unpack(whole) == FETCH and not any(map(unpack, flipped))
 
 
 def test_a_batch_file_cut_anywhere_is_left_out(seal):

@@ -1,24 +1,20 @@
 """Writes one batch to the spool with its statistics, in the rank or in a loader worker."""
 
-import functools
-import itertools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from lastgood.documents import Json
-from lastgood.hook import memory, statistics
+from lastgood.hook import memory, ordinary_batches, statistics
+from lastgood.hook.ordinary_batches import MAX_FIELDS, MAX_NAME, Description, dtype_name
 from lastgood.hook.structure import Parts, pickle_structure
 from lastgood.hook.torch_private import local_part
 from lastgood.spool import batch_files
 
-MAX_FIELDS = 16  # with statistics; every field is recorded
 _MAX_INDICES = 1 << 16
-_serial = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Destination:
     source: str
 
 
-@dataclass
+@dataclass(slots=True)
 class Written:
     file: str | None = None
     size: int = 0
@@ -40,9 +36,11 @@ class Written:
     on_device: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+class Lag(NamedTuple):
+    """For a rank whose device runs behind the host."""
+
+    holds: Callable[[torch.Tensor], bool]
+    copy: Callable[[torch.Tensor], int | None]  # queues a copy, and says where it will land
 
 
 def plain_indices(indices: Any) -> list[int] | int | None:
@@ -113,38 +111,32 @@ def _describe_structure(batch: Any, parts: Parts, body: _Body) -> Json:
     return header
 
 
-def write_batch(
-    batch: Any,
-    parts: Parts,
-    where: Destination,
-    indices: Any,
-    rng: bytes,
-    on_device: Callable[[torch.Tensor], bool] = lambda _: False,
-    copy: Callable[[torch.Tensor], int | None] = lambda _: None,
-    write: Callable[..., int] = batch_files.write,
-) -> Written:
-    """`indices` are plain, and `rng` is the state that built the batch.
+def _add_ordinary(leaves: dict[str, Any], described: Description, body: _Body, written: Written) -> list[Json]:
+    for tensor, known, size in zip(leaves.values(), described.fields, described.sizes, strict=True):
+        written.fields.append([*known, *statistics.host_range(tensor)])
+        body.blobs.append(memory.view(tensor.data_ptr(), size))
+    body.size = described.size
+    return described.entries
 
-    `copy` queues a device tensor and says where it will land.
-    """
-    body, written = _Body(), Written()
+
+def _add_any(leaves: dict[str, Any], where: Destination, body: _Body, written: Written, lag: Lag | None) -> list[Json]:
     entries: list[Json] = []
-    tensors = {path: as_tensor(leaf) for path, leaf in parts.leaves.items()}
+    tensors = {path: as_tensor(leaf) for path, leaf in leaves.items()}
     too_large = _too_large(tensors, where.max_bytes)
     for path, tensor in tensors.items():
-        leaf = parts.leaves[path]
+        leaf = leaves[path]
         if tensor is None:
             entries.append({"name": path, "left_out": "it is sparse, nested, quantized or of a special type"})
             continue
-        entry: Json = {"name": path, "dtype": _dtype_name(tensor.dtype), "shape": list(tensor.shape)}
+        entry: Json = {"name": path, "dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape)}
         entries.append(entry)
-        lagging = on_device(tensor)
+        lagging = lag is not None and lag.holds(tensor)
         on_host = tensor.is_cpu and not lagging
         if len(written.fields) < MAX_FIELDS:
             measured = statistics.host_range(tensor) if on_host and statistics.has_range(tensor) else ()
-            written.fields.append([path[:48], entry["dtype"], entry["shape"], *measured])
+            written.fields.append([path[:MAX_NAME], entry["dtype"], entry["shape"], *measured])
             if lagging:
-                written.on_device[path[:48]] = tensor
+                written.on_device[path[:MAX_NAME]] = tensor
         if not isinstance(leaf, torch.Tensor):
             entry["numpy"] = True
         elif leaf.requires_grad:
@@ -155,18 +147,35 @@ def write_batch(
             entry["left_out"] = "batch contents are switched off"
         elif path in too_large:
             entry["left_out"] = written.problem = "it is over the spool's budget"
-        elif lagging and (landing := copy(tensor)) is not None:
+        elif lag and lagging and (landing := lag.copy(tensor)) is not None:
             entry["arena"] = [landing, tensor.nbytes]
         elif on_host:
             entry["bytes"] = body.add_tensor(tensor)
         else:
             entry["left_out"] = "it could not be copied from the device without waiting"
+    return entries
+
+
+def write_batch(
+    batch: Any,
+    parts: Parts,
+    where: Destination,
+    indices: Any,
+    rng: bytes,
+    lag: Lag | None = None,
+    write: Callable[..., tuple[str, int]] = batch_files.write,
+) -> Written:
+    """`indices` are plain, and `rng` is the state that built the batch."""
+    body, written, leaves = _Body(), Written(), parts.leaves
+    described = ordinary_batches.describe(leaves) if where.contents else None
+    if described and described.size <= where.max_bytes and not (lag and any(map(lag.holds, leaves.values()))):
+        entries = _add_ordinary(leaves, described, body, written)
+    else:
+        entries = _add_any(leaves, where, body, written, lag)
     header: Json = {"tensors": entries, "indices": indices, "rng": body.add(rng)}
     header |= _describe_structure(batch, parts, body) if where.contents else {"lacks": "its contents, by request"}
-    name = f"{where.prefix}-{os.getpid()}-{next(_serial)}"
     try:
-        written.size = write(where.spool, name, header, body.blobs, body.size)
-        written.file = name
+        written.file, written.size = write(where.spool, where.prefix, header, body.blobs, body.size)
     except OSError as error:
         written.problem = f"the spool cannot be written: {error.strerror}"
     return written

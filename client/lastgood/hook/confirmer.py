@@ -26,9 +26,10 @@ class Confirmer:
         self._waiting: deque[Measures] = deque()
 
     def post(self, measures: Measures) -> None:
-        measures.posted = list(measures.on_device)
-        self._spool.values.post(measures.entry.number, list(measures.on_device.values()))
-        measures.on_device = {}
+        landed = self._spool.values.post(measures.entry.number, measures.on_device.values())
+        if landed and not self._waiting:
+            return self._judge(measures, measures.on_host)
+        measures.posted, measures.on_device = list(measures.on_device), {}
         self._waiting.append(measures)
         self.catch_up()
 

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lastgood.hook.arena import Arena
-from lastgood.hook.batch_writer import Destination, Written, write_batch
+from lastgood.hook.batch_writer import Destination, Lag, Written, write_batch
 from lastgood.hook.boundary import warn_once
-from lastgood.hook.devices import Device
+from lastgood.hook.devices import CpuDevice, Device
 from lastgood.hook.screening.quarantine import substitute
 from lastgood.hook.sources import Pass, length_of, loader_key
 from lastgood.hook.spool_writer import SpoolWriter
@@ -73,9 +73,8 @@ class Intake:
 
     def write(self, pass_: Pass, batch: Any, parts: Parts, indices: Any, rng: bytes) -> Written:
         device = self._device = self._device_of(parts.leaves.values())
-        written = write_batch(
-            batch, parts, pass_.extra.destination, indices, rng, device.holds, self._copy_out, self.window.files.write
-        )
+        lag = None if isinstance(device, CpuDevice) else Lag(device.holds, self._copy_out)
+        written = write_batch(batch, parts, pass_.extra.destination, indices, rng, lag, self.window.files.write)
         if self._arena:
             self._arena.end_batch()
         return written

@@ -1,21 +1,25 @@
-"""A rank's pool of mapped batch files. Reusing one costs a rename, where a new file costs its pages each time."""
+"""A rank's pool of mapped batch files. Reusing one needs no system call, where a new file costs its pages each time."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from lastgood.documents import Json
 from lastgood.hook import memory
-from lastgood.spool import batch_files
+from lastgood.spool import batch_files, packing
 from lastgood.spool.layout import BATCHES
 
 _MAX_FILES = 24
 _MAX_BYTES = 16 << 20
 _SMALLEST = 32 << 10
+_NO_HEADER = bytes(packing.HEAD.size)
 
 
 class _File(NamedTuple):
+    name: str
     storage: Any  # torch maps a file without keeping a descriptor open, which loader workers may be short of
     pages: memoryview
 
@@ -23,24 +27,23 @@ class _File(NamedTuple):
 class MappedFiles:
     def __init__(self, spool: str) -> None:
         self._folder = f"{spool}/{BATCHES}/"
-        self._in_use: dict[str, _File] = {}
-        self._free: dict[str, _File] = {}  # each still holds its last batch, whole, under that batch's name
+        self._in_use: dict[str, _File] = {}  # by the name of the batch in it
+        self._free: list[_File] = []  # each still holds its last batch, whole
+        self._uses = itertools.count()
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._free
+    def file_names(self) -> set[str]:
+        return {file.name for file in (*self._in_use.values(), *self._free)}
 
-    def _take(self, name: str, size: int) -> _File | None:
-        path = self._folder + name
-        for old_name, file in self._free.items():
+    def _take(self, size: int, use: int) -> _File | None:
+        for position, file in enumerate(self._free):
             if size <= len(file.pages) <= max(4 * size, _SMALLEST):
-                del self._free[old_name]
-                os.rename(self._folder + old_name, path)
-                return file
+                return self._free.pop(position)
         if self._free:
-            os.unlink(self._folder + self._free.popitem()[0])
+            os.unlink(self._folder + self._free.pop().name)
         if len(self._in_use) >= _MAX_FILES:
             return None
-        capacity = max(_SMALLEST, size + size // 8)
+        name, capacity = f"pool-{use}", max(_SMALLEST, size + size // 8)
+        path = self._folder + name
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             os.posix_fallocate(descriptor, 0, capacity)
@@ -50,23 +53,27 @@ class MappedFiles:
             return None
         finally:
             os.close(descriptor)
-        return _File(storage, memory.view(storage.data_ptr(), capacity, writable=True))
+        return _File(name, storage, memory.view(storage.data_ptr(), capacity, writable=True))
 
-    def write(self, spool: str, name: str, header: Any, blobs: Sequence[Any], blob_bytes: int) -> int:
+    def write(self, spool: str, prefix: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> tuple[str, int]:
         """As `batch_files.write`, which takes what the pool does not."""
-        head = batch_files.encode_header(header)
-        file = self._take(name, len(head) + blob_bytes) if blob_bytes <= _MAX_BYTES else None
+        use = header["use"] = next(self._uses)
+        head = packing.pack(header)
+        file = self._take(len(head) + blob_bytes, use) if blob_bytes <= _MAX_BYTES else None
         if file is None:
-            return batch_files.write(spool, name, header, blobs, blob_bytes)
+            del header["use"]
+            return batch_files.write(spool, prefix, header, blobs, blob_bytes)
         position, pages = 0, file.pages
+        pages[: len(_NO_HEADER)] = _NO_HEADER  # the batch that was here must be gone before any of it is
         for blob in (head, *blobs):
             pages[position : (position := position + len(blob))] = blob
+        name = f"{file.name}{batch_files.USE_MARK}{use}"
         self._in_use[name] = file
-        return position
+        return name, position
 
     def release(self, name: str, *, reuse: bool) -> bool:
         """False if the file is not, or no longer, the pool's."""
         file = self._in_use.pop(name, None)
         if file is not None and reuse:
-            self._free[name] = file
+            self._free.append(file)
         return file is not None and reuse

@@ -67,6 +67,8 @@ class Measures:
             self.put(name, condition.all() if isinstance(condition, torch.Tensor) else float(bool(condition)))
 
     def put_gradients(self, parameters: list[torch.Tensor]) -> None:
+        if not self._lags and (norm := statistics.ordinary_host_norm(parameters)) is not None:
+            return self.put("gradient_norm", norm)
         gradients = statistics.gradients(parameters)
         if self._lags and (chosen := [gradient for gradient in gradients if self._device.holds(gradient)]):
             self.put("gradient_norm", statistics.device_norm(chosen))

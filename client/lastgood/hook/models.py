@@ -36,6 +36,7 @@ class Models:
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
         self._counts: Counter[str] = Counter()
         self._weights: list[Weight] | None = None
+        self.attachment: Any = None  # whatever a listener made of `weights`; it goes when they do
 
     def see(self, module: torch.nn.Module) -> str | None:
         """Note a module that the script called itself, and return its name if it has parameters."""
@@ -70,28 +71,34 @@ class Models:
         self._changed()
 
     def knows(self, optimizer: torch.optim.Optimizer) -> bool:
-        return any(reference() is optimizer for reference in list(self._optimizers.values()))
+        return weakref.ref(optimizer) in list(self._optimizers.values())
 
     def _changed(self) -> None:
         self.generation += 1
-        self._weights = None
+        self.refresh()
 
     def refresh(self) -> None:
         """Look again for layers that were added or replaced."""
-        self._weights = None
+        self._weights = self.attachment = None
 
     def optimizers(self) -> dict[int, torch.optim.Optimizer]:
         return {number: alive for number, reference in list(self._optimizers.items()) if (alive := reference())}
 
     def groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers().values() for group in optimizer.param_groups]
+        groups = []
+        for reference in list(self._optimizers.values()):
+            if (optimizer := reference()) is not None:
+                groups += optimizer.param_groups
+        return groups
 
     def roots(self) -> dict[str, torch.nn.Module]:
         alive = ((root.name, root.module()) for root in list(self._roots.values()))
         return {name: torch_private.unwrap(module) for name, module in alive if name and module is not None}
 
     def trained(self) -> list[torch.Tensor]:
-        optimized = [parameter for group in self.groups() for parameter in group["params"]]
+        optimized = []
+        for group in self.groups():
+            optimized += group["params"]
         return optimized or [weight.tensor for weight in self.weights() if not weight.is_buffer]
 
     def weights(self) -> list[Weight]:

@@ -28,7 +28,7 @@ from lastgood.hook.tracker import Step, StepTracker
 from lastgood.hook.weights import WeightKeeper
 from lastgood.hook.window import Entry, Stored
 from lastgood.settings import Settings
-from lastgood.spool.batch_files import to_json
+from lastgood.spool.packing import pack
 
 _CHORES_SECONDS = 1.0
 _MAX_RATES = 12
@@ -181,7 +181,7 @@ class Recorder(StepTracker):
             "at_fetch": pass_.at_fetch,
             "episode": self._confirmer.health.episode_at(step.number),
         }
-        self.spool.steps.put(step.number, to_json(record).encode())
+        self.spool.steps.put(step.number, pack(record))
         self._confirmer.catch_up()
         self._release_dropped()
         self._window.trim(self.spool.budget - self._weights.bytes_held)
@@ -194,7 +194,7 @@ class Recorder(StepTracker):
         self._stop_if_non_finite()
 
     def _do_chores(self, now: float) -> None:
-        self.spool.describe(sharded=self._weights.sharded)
+        self.spool.describe_if_changed(sharded=self._weights.sharded)
         if now > self._next_chores:
             self._next_chores = now + _CHORES_SECONDS
             self.spool.look_after_relay()
@@ -239,7 +239,7 @@ class Recorder(StepTracker):
             "on_device": list(measures.on_device),
         }
         self._hook_seconds = spent
-        self.spool.ends.put(step.number, to_json(record).encode())
+        self.spool.ends.put(step.number, pack(record))
         self._confirmer.post(measures)
         for stored in measures.entry.batches:
             if stored.lesson:

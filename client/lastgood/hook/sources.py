@@ -86,5 +86,5 @@ def loader_key(loader: Any) -> str:
 def sampler_epoch(loader: Any) -> int | None:
     for sampler in (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)):
         if isinstance(epoch := getattr(sampler, "epoch", None), int):
-            return epoch
+            return int(epoch)
     return None

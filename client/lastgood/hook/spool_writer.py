@@ -17,8 +17,8 @@ from lastgood.hook.ending import Ending
 from lastgood.hook.values import Values
 from lastgood.hook.window import Stored
 from lastgood.settings import Settings
-from lastgood.spool import layout
-from lastgood.spool.batch_files import to_json
+from lastgood.spool import batch_files, layout
+from lastgood.spool.packing import pack
 from lastgood.spool.relay_process import FrozenWatch, start_relay
 from lastgood.spool.ring import RingWriter
 
@@ -68,6 +68,10 @@ class SpoolWriter:
             self._identity = described
             documents.write(self.folder / layout.IDENTITY, described)
 
+    def describe_if_changed(self, *, sharded: bool) -> None:
+        if sharded != self._facts.get("sharded") or identity.place_in_job()[1] > self._identity["world_size"]:
+            self.describe(sharded=sharded)
+
     def mark_stopped(self, reason: str) -> None:
         """The file's name alone says it, and needs no room on a full file system."""
         with contextlib.suppress(OSError):
@@ -80,12 +84,12 @@ class SpoolWriter:
         return self._rng[1]
 
     def add_fetch(self, record: Json) -> int:
-        while self.fetches.append(to_json(record).encode()) is None:
+        while self.fetches.append(pack(record)) is None:
             record["fields"].pop()  # statistics give way; the rest of a record always fits
         return self.fetches.last
 
     def add_event(self, kind: str, **details: Any) -> None:
-        self._events.append(to_json({"kind": kind, "time": time.time(), **details}).encode())
+        self._events.append(pack({"kind": kind, "time": time.time(), **details}))
 
     def freeze(self, episode: int, reason: Json, batches: set[Stored]) -> Path:
         """Set the evidence aside as a spool of its own, which the relay removes once it is sealed."""
@@ -103,7 +107,8 @@ class SpoolWriter:
         for name in (*layout.RINGS, layout.VALUES, layout.ARENA, layout.LOADERS, layout.WEIGHTS_LAYOUT):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, partial / name)
-        linked = [f"{layout.BATCHES}/{stored.record['file']}" for stored in batches if stored.record["file"]]
+        names = filter(None, (stored.record["file"] for stored in batches))
+        linked = [f"{layout.BATCHES}/{batch_files.file_of(name)}" for name in names]
         for name in (layout.WEIGHTS, *linked):
             if (self.folder / name).exists():
                 os.link(self.folder / name, partial / name)

@@ -1,6 +1,7 @@
 """Reductions of tensors. They return tensors, so that the caller decides whether reading them may wait."""
 
 import math
+import operator
 from collections.abc import Iterable
 
 import torch
@@ -9,15 +10,18 @@ from lastgood.hook import torch_private
 from lastgood.hook.torch_private import foreach_norm, local_part
 
 _SMALL_BYTES = 64 << 20
-_REDUCIBLE = frozenset(
+REDUCIBLE = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16}
     | {torch.int8, torch.uint8, torch.bool}
 )
+_gradient = operator.attrgetter("grad")
+_kind = operator.attrgetter("__class__", "layout", "is_cpu", "is_nested", "dtype")
+_ORDINARY = {(torch.Tensor, torch.strided, True, False, torch.float32)}
 
 
 def has_range(tensor: torch.Tensor) -> bool:
     """A huge expanded view has none: the reduction would first make a copy of it."""
-    if tensor.dtype not in _REDUCIBLE or not tensor.numel():
+    if tensor.dtype not in REDUCIBLE or not tensor.numel():
         return False
     return tensor.nbytes <= _SMALL_BYTES or tensor.nbytes <= tensor.untyped_storage().nbytes()
 
@@ -68,6 +72,15 @@ def host_norm(tensors: list[torch.Tensor]) -> float:
     norm = math.hypot(*map(torch.Tensor.item, _norms(tensors)))
     overflowed = norm - norm != 0 and all_finite(tensors)  # only the sum of squares did
     return torch.finfo(torch.float32).max if overflowed else norm
+
+
+def ordinary_host_norm(parameters: Iterable[torch.Tensor]) -> float | None:
+    """A short cut to the norm of the gradients. None unless all are dense float32 on the CPU, and it is finite."""
+    found = [gradient for gradient in map(_gradient, parameters) if gradient is not None]
+    if set(map(_kind, found)) != _ORDINARY:
+        return None
+    norm = math.hypot(*map(torch.Tensor.item, foreach_norm(found)))
+    return norm if math.isfinite(norm) else None
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

@@ -1,6 +1,7 @@
 """Takes a batch of any shape apart into named tensors and the structure around them."""
 
 import dataclasses
+import functools
 import io
 import json
 import pickle
@@ -20,6 +21,7 @@ MAX_TEXT_BYTES = 4 << 20
 
 ROOT = "batch"
 _SCALARS = frozenset({int, float, bool, type(None)})
+_FLAT, _MAX_FLAT = (list, tuple, dict), 64
 _OPAQUE = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, Dataset)
 
 
@@ -54,7 +56,7 @@ def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
             yield from tensors_in(item, depth - 1)
 
 
-@dataclass
+@dataclass(slots=True)
 class Parts:
     """`tree` is JSON: scalars stand for themselves, and {kind: content} for everything else."""
 
@@ -104,7 +106,28 @@ class Parts:
         return {"object": "left out"}
 
 
+@functools.lru_cache(maxsize=64)
+def _flat_layout(kind: str, keys: tuple[Any, ...]) -> tuple[list[str], Any]:
+    paths = [key_path(ROOT, key) for key in keys]
+    items = [{"tensor": path} for path in paths]
+    return paths, {kind: list(zip(keys, items, strict=True)) if kind == "dict" else items}
+
+
+def _take_flat_apart(batch: Any) -> Parts | None:
+    """The usual batch: a short list, tuple or dict of tensors and nothing else."""
+    kind = type(batch)
+    if kind not in _FLAT or len(batch) > _MAX_FLAT or (kind is dict and {*map(type, batch)} != {str}):
+        return None
+    values = batch.values() if kind is dict else batch
+    if {*map(type, values)} != {torch.Tensor}:
+        return None
+    paths, tree = _flat_layout(kind.__name__, tuple(batch if kind is dict else range(len(batch))))
+    return Parts(dict(zip(paths, values, strict=True)), tree)
+
+
 def take_apart(batch: Any) -> Parts:
+    if parts := _take_flat_apart(batch):
+        return parts
     parts = Parts()
     parts.tree = parts._visit(batch, ROOT, 0)
     return parts

@@ -1,6 +1,7 @@
 """Carries each step's scalars from the device to the spool, and says when the device has finished a step."""
 
 import struct
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -33,15 +34,17 @@ class Values:
             self._staged = True
             keep_forever(staging)
 
-    def post(self, number: int, scalars: list[torch.Tensor]) -> None:
+    def post(self, number: int, scalars: Collection[torch.Tensor]) -> bool:
+        """True if the row has landed already."""
         start = number % STEP_SLOTS * ROW_WIDTH
         if isinstance(self._device, CpuDevice):
             struct.pack_into("<d", self._landing, start * 8, number)
-            return
+            return True
         if scalars:
             row = torch.stack([scalar.reshape(()).to(torch.float64) for scalar in scalars])
             self._device.copy([self._cells[start + 1 : start + 1 + len(scalars)]], [row])
         self._device.commit(self._cells, start, number)
+        return False
 
     def read(self, number: int) -> tuple[float, ...] | None:
         """Reads host memory only. None while the device has not finished the step."""

@@ -1,6 +1,5 @@
 """Copies weights and buffers to the spool as each step begins, as often as 1% of the run's time allows."""
 
-import struct
 from pathlib import Path
 from time import perf_counter
 
@@ -9,10 +8,12 @@ import torch
 from lastgood import documents
 from lastgood.hook import torch_private
 from lastgood.hook.devices import CpuDevice, Device
+from lastgood.hook.host_weights import HostWeights
 from lastgood.hook.models import Models, Weight
-from lastgood.hook.pages import Pages, aligned
+from lastgood.hook.pages import aligned
 from lastgood.hook.side_copy import SideCopy
-from lastgood.spool.layout import WEIGHTS, WEIGHTS_HEADER, WEIGHTS_LAYOUT
+from lastgood.hook.weight_slots import Slots, signature
+from lastgood.spool.layout import WEIGHTS_HEADER, WEIGHTS_LAYOUT
 
 SHARE_OF_TIME = 0.01
 ALWAYS_BELOW = 1 << 20
@@ -25,47 +26,6 @@ def _slot_count(size: int) -> int:
     return 12 if size < 4 * ALWAYS_BELOW else 3 if size < 1 << 30 else 2
 
 
-class _Slots:
-    """One file of equal slots, for one set of tensors."""
-
-    def __init__(self, spool: Path, weights: list[Weight], count: int, note: str | None) -> None:
-        self.signature = signature(weights)
-        offsets, self.slot_bytes = [], 0
-        for weight in weights:
-            offsets.append(self.slot_bytes)
-            self.slot_bytes += aligned(weight.tensor.nbytes)
-        self.pages = Pages(spool / WEIGHTS, WEIGHTS_HEADER + count * self.slot_bytes)
-        self.words = self.pages.words(count)
-        self.steps = [0] * count
-        starts = [WEIGHTS_HEADER + slot * self.slot_bytes for slot in range(count)]
-        self.views = [
-            [self.pages.view(start + offset, weight.tensor) for offset, weight in zip(offsets, weights, strict=True)]
-            for start in starts
-        ]
-        tensors = [
-            {
-                **{"name": weight.name, "alias": weight.alias, "buffer": weight.is_buffer, "offset": offset},
-                **{"dtype": str(view.dtype)[6:], "shape": list(view.shape), "size": view.nbytes},
-            }
-            for offset, weight, view in zip(offsets, weights, self.views[0], strict=True)
-        ]
-        documents.write(spool / WEIGHTS_LAYOUT, {"starts": starts, "tensors": tensors, "note": note})
-
-    def has_landed(self, slot: int) -> bool:
-        return int(struct.unpack_from("<d", self.pages.memory, slot * 8)[0]) == self.steps[slot]
-
-    def free_slot(self, confirmed: int) -> int | None:
-        """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
-        oldest = min(self.steps)
-        if oldest and min(step for step in self.steps if step != oldest) > confirmed:
-            return None
-        return self.steps.index(oldest)
-
-
-def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]]:
-    return [(name, (tensor := table[key]).shape, tensor.dtype) for name, _, _, table, key in weights]
-
-
 class WeightKeeper:
     def __init__(self, spool: Path, models: Models) -> None:
         self._frozen: Path | None = None
@@ -73,7 +33,7 @@ class WeightKeeper:
         self.side = SideCopy()
         self._spool = spool
         self._models = models
-        self._slots: _Slots | None = None
+        self._slots: Slots | None = None
         self._seen: int | None = None
         self._chosen: list[int] = []
         self._note: str | None = None
@@ -116,7 +76,7 @@ class WeightKeeper:
         self._models.refresh()
 
     def give_up(self, reason: str) -> None:
-        self._chosen = []
+        self._chosen, self._models.attachment = [], None
         if self._slots is None or self._remove_slots():
             documents.write(self._spool / WEIGHTS_LAYOUT, {"absent": reason})
 
@@ -138,7 +98,7 @@ class WeightKeeper:
         if not self._remove_slots():
             return
         try:
-            self._slots = _Slots(self._spool, weights, count, self._note)
+            self._slots = Slots(self._spool, weights, count, self._note)
             if self._slots.pages.share_with(device):
                 return
             reason = "the device cannot copy into a spool that is not in shared memory"
@@ -163,46 +123,65 @@ class WeightKeeper:
             self._refreshed = now
         if self.bytes_held > room + WEIGHTS_HEADER:
             self.give_up("they are over the spool's budget")
+        host: HostWeights | None = self._models.attachment
+        if host and self._slots and host.are_current():
+            sources = host.aliases
+        else:
+            if not (weights := self._fit_slots(device, room, at_fault)):
+                return
+            on_host = isinstance(device, CpuDevice) and all(weight.tensor.is_cpu for weight in weights)
+            host = self._models.attachment = HostWeights(weights) if on_host else None
+            sources = host.aliases if host else [weight.tensor.data for weight in weights]
+        if self._slots and (slot := self._slots.free_slot(confirmed)) is not None:
+            self._copy(self._slots, slot, sources, host, step + at_fault / 2, device)
+
+    def _fit_slots(self, device: Device, room: int, forced: bool) -> list[Weight]:
+        """The weights to copy; none unless the slots have their shapes."""
+        self._models.attachment = None
         everything = self._models.weights()
         if self._seen != self._models.revision:
             self._choose(everything, device, room)
             self._seen = self._models.revision
         weights = everything if len(everything) == len(self._chosen) else [everything[at] for at in self._chosen]
         if not weights:
-            return
+            return []
         try:
             wanted = signature(weights)
         except (KeyError, AttributeError):
             self._models.refresh()  # a parametrisation or pruning took one away
-            return
+            return []
         if self._slots is None or self._slots.signature != wanted:
             self._size = sum(aligned(weight.tensor.nbytes) for weight in weights)
-            self._allocate(weights, device, max(room, 2 * self._size), at_fault)
+            self._allocate(weights, device, max(room, 2 * self._size), forced)
             self._credit = min(self._credit, _FIRST_CREDIT_SECONDS) if self._slots else self._credit
-        if self._slots and self._slots.signature == wanted and (slot := self._slots.free_slot(confirmed)) is not None:
-            self._copy(self._slots, slot, weights, step + at_fault / 2, device)
+        return weights if self._slots and self._slots.signature == wanted else []
 
-    def _copy(self, slots: _Slots, slot: int, weights: list[Weight], word: float, device: Device) -> None:
-        first_use, targets, sources = (
-            not slots.steps[slot],
-            slots.views[slot],
-            [weight.table[weight.key].data for weight in weights],
-        )
-        struct.pack_into("<d", slots.pages.memory, slot * 8, 0)
-        slots.steps[slot] = int(word)
+    def _copy(
+        self,
+        slots: Slots,
+        slot: int,
+        sources: list[torch.Tensor],
+        host: HostWeights | None,
+        word: float,
+        device: Device,
+    ) -> None:
+        first_use, is_small = not slots.steps[slot], self._size < ALWAYS_BELOW
+        slots.begin(slot, word)
+        if is_small and host and host.bytes:
+            self._credit = min(self._credit, _FIRST_CREDIT_SECONDS)
+            return slots.fill(slot, word, host.bytes)
 
         def copy() -> None:
             started = perf_counter()
-            device.copy(targets, sources)
+            device.copy(slots.views[slot], sources)
             device.commit(slots.words, slot, word)
             # The first copy into a slot also pays for its page faults.
             self._cost = max(self._size / device.bytes_per_second, 0 if first_use else perf_counter() - started)
             self._credit = min(self._credit - self._cost, max(self._cost, _FIRST_CREDIT_SECONDS))
 
-        if self._size < ALWAYS_BELOW or not isinstance(device, CpuDevice) or word % 1 or not self.side.has_spare_core:
+        if is_small or not host or word % 1 or not self.side.has_spare_core:
             return copy()
-        # Buffers change during the forward pass.
-        sources = [
-            source.clone() if weight.is_buffer else source for weight, source in zip(weights, sources, strict=True)
-        ]
+        sources = sources.copy()
+        for position in host.buffers:  # they change during the forward pass
+            sources[position] = sources[position].clone()
         self.side.start(copy)

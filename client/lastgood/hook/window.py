@@ -92,7 +92,7 @@ class Window:
 
     def sweep(self, prefixes: set[str]) -> None:
         """Remove what workers wrote ahead for passes that are over."""
-        used = {stored.record["file"] for stored in self.live}
+        used = {stored.record["file"] for stored in self.live} | self.files.file_names()
         for name in os.listdir(self._spool / layout.BATCHES):
-            if name not in used and name not in self.files and name.partition("-")[0] not in prefixes:
+            if name not in used and name.partition("-")[0] not in prefixes:
                 batch_files.release(self._spool_name, name, recycle=False)

@@ -1,7 +1,6 @@
 """Copies one batch from a spool into a bundle."""
 
 import functools
-import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -68,8 +67,8 @@ def _sources(spool: Path, file: BinaryIO, base: int, entries: list[Json]) -> Ite
 
 
 def _copy(writer: BundleWriter, spool: Path, record: Json, path: str, redactor: Redactor) -> Json:
-    with open(spool / layout.BATCHES / os.path.basename(record["file"]), "rb") as file:
-        header, base = batch_files.read_header(file)
+    with open(spool / layout.BATCHES / batch_files.file_of(record["file"]), "rb", buffering=0) as file:
+        header, base = batch_files.read_header(file, record["file"])
 
         def section(span: list[int]) -> bytes:
             return b"".join(tensors.file_range(file, base + span[0], span[1]))
@@ -80,6 +79,7 @@ def _copy(writer: BundleWriter, spool: Path, record: Json, path: str, redactor: 
         built_rng = add_rng(
             writer, path.removeprefix("batches/").replace("/", "-") + "-built", section(header.pop("rng"))
         )
+        batch_files.read_header(file, record["file"])  # a live rank may have reused the file meanwhile
     writer.add(f"{path}.json", [documents.encode(redactor.contents(header)).encode()])
     lacks = [f"{entry['name']}: {entry['left_out']}" for entry in header["tensors"] if "left_out" in entry]
     lacks = [*lacks[:8], *filter(None, [header.get("lacks")])]

@@ -1,7 +1,6 @@
 """Seals one rank's evidence as a bundle, from a dead rank's spool or a frozen copy."""
 
 import functools
-import os
 import shutil
 import struct
 import subprocess
@@ -14,7 +13,7 @@ from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.documents import Json, is_non_finite
 from lastgood.relay.batch_sealing import DAMAGE, add_batch, add_rng
-from lastgood.spool import layout
+from lastgood.spool import batch_files, layout
 from lastgood.spool.reader import SpoolReader
 from lastgood.spool.records import is_well_formed
 
@@ -77,7 +76,7 @@ class Sealer:
         }
 
     def _add_steps(self, writer: BundleWriter, spool: SpoolReader, with_unbegun: bool) -> list[Json]:
-        present = set(os.listdir(spool.folder / layout.BATCHES))
+        present = batch_files.names_in(spool.folder)
         newest, steps, used = spool.steps.newest(), [], set()
         for number in range(newest, max(0, newest - _MAX_STEPS), -1):
             begun, figures = spool.steps.record(number), spool.statistics(number)

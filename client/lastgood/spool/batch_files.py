@@ -1,34 +1,28 @@
-"""One batch as one file: a length, a JSON header, then raw bytes. Ranks and loader workers both write them.
+"""One batch as one file: a packed header, then raw bytes. Ranks and loader workers both write them.
 
 Plain writes cannot raise SIGBUS on a full tmpfs. Large files are recycled, because giving their pages back
 to the kernel would cost the training thread more than the whole step's budget.
 """
 
 import contextlib
+import itertools
 import json
 import os
-import struct
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from lastgood import documents
 from lastgood.documents import Json
 from lastgood.errors import LastgoodError
+from lastgood.spool import packing
 from lastgood.spool.layout import BATCHES, FREE
 
 LARGE = 1 << 20
-_LENGTH = struct.Struct("<I")
+USE_MARK = "@"  # a batch in a file that is written again and again is named FILE@USE, and its header holds USE
 _MAX_BUFFERS_PER_CALL = 512
 _SPARE_FILES = 4
-
-# JSONEncoder builds this anew for every call, which costs more than encoding a small record.
-_encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
-    None, json.JSONEncoder().default, json.encoder.encode_basestring_ascii, None, ":", ",", False, False, True
-)
-
-
-def to_json(value: Any) -> str:
-    return "".join(_encode(value, 0))
+_serial = itertools.count()
 
 
 def _claim_free_file(spool: str, path: str) -> None:
@@ -43,14 +37,9 @@ def _claim_free_file(spool: str, path: str) -> None:
             return
 
 
-def encode_header(header: Json) -> bytes:
-    text = to_json(header).encode()
-    return _LENGTH.pack(len(text)) + text
-
-
-def write(spool: str, name: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> int:
-    """Return the file's size. On OSError no file is left."""
-    buffers = [encode_header(header), *blobs]
+def write(spool: str, prefix: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> tuple[str, int]:
+    """Return the batch's name and size. On OSError no file is left."""
+    name, buffers = f"{prefix}-{os.getpid()}-{next(_serial)}", [packing.pack(header), *blobs]
     size = len(buffers[0]) + blob_bytes
     path = f"{spool}/{BATCHES}/{name}"
     if size >= LARGE:
@@ -68,10 +57,11 @@ def write(spool: str, name: str, header: Json, blobs: Sequence[Any], blob_bytes:
         raise
     finally:
         os.close(descriptor)
-    return size
+    return name, size
 
 
 def release(spool: str, name: str, *, recycle: bool) -> None:
+    name = file_of(name)
     try:
         if recycle:
             os.rename(f"{spool}/{BATCHES}/{name}", f"{spool}/{FREE}/{name}")
@@ -81,10 +71,39 @@ def release(spool: str, name: str, *, recycle: bool) -> None:
         pass
 
 
-def read_header(file: BinaryIO) -> tuple[Json, int]:
-    """Return the header and the offset that its own offsets count from."""
-    prefix = file.read(_LENGTH.size)
-    length = _LENGTH.unpack(prefix)[0] if len(prefix) == _LENGTH.size else 0
-    if not 0 < length <= documents.MAX_DOCUMENT_BYTES:
-        raise LastgoodError("a batch file is damaged")
-    return documents.decode(file.read(length), "a batch file's header"), _LENGTH.size + length
+def file_of(name: str) -> str:
+    return os.path.basename(name.partition(USE_MARK)[0])
+
+
+def _read_header(file: BinaryIO) -> Json:
+    head = file.read(packing.HEAD.size)
+    length = packing.HEAD.unpack(head)[0] if len(head) == packing.HEAD.size else 0
+    header = packing.unpack(head + file.read(length)) if length <= documents.MAX_DOCUMENT_BYTES else None
+    if not isinstance(header, dict):
+        raise LastgoodError("its header is not whole")
+    return header
+
+
+def _name_in(header: Json, file: str) -> str:
+    return f"{file}{USE_MARK}{header['use']}" if "use" in header else file
+
+
+def read_header(file: BinaryIO, name: str) -> tuple[Json, int]:
+    """Return the header as plain JSON, and the offset that its own offsets count from."""
+    file.seek(0)
+    header = _read_header(file)
+    if _name_in(header, file_of(name)) != name:
+        raise FileNotFoundError(name)
+    header.pop("use", None)
+    return json.loads(json.dumps(header)), file.tell()
+
+
+def names_in(spool: Path) -> set[str]:
+    names = set()
+    for path in (spool / BATCHES).iterdir():
+        try:
+            with open(path, "rb") as file:
+                names.add(_name_in(_read_header(file), path.name))
+        except (OSError, LastgoodError):
+            names.add(path.name)  # whoever reads it will say what is wrong
+    return names

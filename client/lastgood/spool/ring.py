@@ -1,6 +1,5 @@
 """A fixed ring of numbered records in a mapped file, for one writer and any readers."""
 
-import json
 import mmap
 import os
 import struct
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from lastgood.documents import Json
+from lastgood.spool import packing
 from lastgood.spool.layout import RINGS
 from lastgood.spool.records import is_well_formed
 
@@ -46,12 +46,12 @@ class RingWriter:
 
     def put(self, number: int, data: bytes) -> bool:
         """Write record `number`, counted from 1. Returns False, and writes nothing, if it is too long."""
-        if len(data) > self.capacity:
+        pages, start, size = self._pages, number % self._slots * self._slot_size, len(data)
+        if size > self.capacity:
             return False
-        start = number % self._slots * self._slot_size
-        _HEAD.pack_into(self._pages, start, 0, len(data))
-        self._pages[start + _HEAD.size : start + _HEAD.size + len(data)] = data
-        _WORD.pack_into(self._pages, start, number)
+        _HEAD.pack_into(pages, start, 0, size)
+        pages[start + _HEAD.size : start + _HEAD.size + size] = data
+        _WORD.pack_into(pages, start, number)
         self.last = number
         return True
 
@@ -80,10 +80,7 @@ class RingReader:
         return data if self._number_in(number) == number else None
 
     def record(self, number: int | None) -> Json | None:
-        try:
-            value = json.loads(self.get(number) or b"null")
-        except (ValueError, RecursionError):
-            return None
+        value = packing.unpack(self.get(number) or b"")
         return value if is_well_formed(self._name, value) else None
 
     def newest(self) -> int:
