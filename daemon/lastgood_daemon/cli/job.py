@@ -10,6 +10,7 @@ import subprocess
 import termios
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 from lastgood_daemon.cli.understudy import Understudy
@@ -56,14 +57,14 @@ class Job:
         """Raises OSError if the command cannot be started."""
         self.signals: list[int] = []
         self.ends_in_newline = True
-        self._forwarded = 0
+        self._unforwarded: deque[tuple[int, float]] = deque()
         self._reader, writer = _output_channel()
         self._reading = True
         self._drain = 1 << 17  # what the channel can still hold when the job ends
         self._stop_at: float | None = None
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the job inherits
-                signal.signal(number, lambda number, _: self.signals.append(number))
+                signal.signal(number, self._note_signal)
         signal.signal(signal.SIGWINCH, lambda *_: _copy_size(self._reader))
         try:
             self._understudy = self._start_understudy()
@@ -72,6 +73,10 @@ class Job:
             self._process = subprocess.Popen(command, env=variables, stdout=stdout, stderr=writer, close_fds=False)
         finally:
             os.close(writer)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self.signals.append(number)
+        self._unforwarded.append((number, time.monotonic()))
 
     def _start_understudy(self) -> Understudy | None:
         try:
@@ -102,10 +107,11 @@ class Job:
             on_output(data)
 
     def _forward_signals(self) -> None:
-        while self._forwarded < len(self.signals):
-            number = self.signals[self._forwarded]
-            self._forwarded += 1
-            if not (self._understudy and self._understudy.heard(number) and self._shares_group()):
+        if self._understudy:
+            self._understudy.listen()
+        while self._unforwarded:
+            number, moment = self._unforwarded.popleft()
+            if not (self._understudy and self._understudy.heard(number, moment) and self._shares_group()):
                 self._process.send_signal(number)
 
     def _shares_group(self) -> bool:

@@ -5,10 +5,10 @@ And once `lastgood run` is gone, it copies the job's output, which would otherwi
 """
 
 import contextlib
+import math
 import socket
 import subprocess
 import time
-from collections import Counter
 from collections.abc import Sequence
 
 _GROUP_SIGNAL_SECONDS = 0.25
@@ -16,14 +16,14 @@ _START_SECONDS = 5
 _SCRIPT = """exec 3<&1
 for n in {numbers}; do trap "again=1; echo $n >&0" $n; done
 echo 0 >&0
-again=1; while [ -n "$again" ]; do again=; read -r _; done
+again=1; while [ -n "$again" ]; do again=; read -r _ && again=1; done
 trap '' {numbers}
 exec cat <&3 >&2 2>/dev/null"""
 
 
 class Understudy:
     def __init__(self, output: int | None, signals: Sequence[int]) -> None:
-        self._heard: Counter[int] = Counter()
+        self._heard_at: dict[int, float] = {}
         self._line, other_end = socket.socketpair()
         with other_end:
             self._process = subprocess.Popen(
@@ -31,20 +31,32 @@ class Understudy:
                 stdin=other_end.fileno(),
                 stdout=subprocess.DEVNULL if output is None else output,
             )
-        self.heard(0, _START_SECONDS)
+        self._wait_for(0, time.monotonic(), _START_SECONDS)
 
-    def heard(self, number: int, seconds: float = _GROUP_SIGNAL_SECONDS) -> bool:
-        """Whether it got this signal too. Each one counts once."""
+    def listen(self, seconds: float = 0) -> bool:
+        """Notes when each report came, so call it often. False once the shell is gone."""
+        try:
+            self._line.settimeout(seconds)
+            news = self._line.recv(4096)
+        except (BlockingIOError, TimeoutError):
+            return True
+        except OSError:
+            return False
+        self._heard_at.update(dict.fromkeys(map(int, news.split()), time.monotonic()))
+        return bool(news)
+
+    def _wait_for(self, number: int, since: float, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
+        while self._heard_at.get(number, -math.inf) < since:
+            if (left := deadline - time.monotonic()) <= 0 or not self.listen(left):
+                return False
+        return True
+
+    def heard(self, number: int, moment: float) -> bool:
+        """Whether it got this signal at about that moment. Counts would drift: close signals merge into one."""
         with contextlib.suppress(OSError):
-            while not self._heard[number]:
-                self._line.settimeout(max(0.001, deadline - time.monotonic()))
-                if not (news := self._line.recv(4096)):
-                    break
-                self._heard.update(map(int, news.split()))
-        found = self._heard[number] > 0
-        self._heard[number] -= found
-        return found
+            self._line.send(b"\n")  # a shell that was just about to read runs its trap only after that
+        return self._wait_for(number, moment - _GROUP_SIGNAL_SECONDS, _GROUP_SIGNAL_SECONDS)
 
     def take_over(self) -> None:
         self._line.close()
