@@ -99,7 +99,7 @@ class Rig:
 def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(spool_writer, "start_relay", lambda _spool: None)
     monkeypatch.setattr(spool_writer, "Ending", _NoEnding)
-    monkeypatch.setattr(spool_writer.SpoolWriter, "look_after_relay", lambda _self: None)
+    monkeypatch.setattr(spool_writer.SpoolWriter, "look_after_relay", lambda _self, **_: None)
     monkeypatch.setattr(boundary_module, "_warned", set())
     yield lambda *args, **options: Rig(tmp_path, *args, **options)
     boundary.listener = None

@@ -1,7 +1,7 @@
 """Judges each finished step, and says when its evidence must be frozen. Pure: it sees numbers only."""
 
-import math
 from collections.abc import Mapping
+from math import inf, isfinite
 
 from lastgood.hook.window import USUAL_STEPS
 
@@ -12,28 +12,24 @@ _MAX_SKIPPED_STEPS = 500
 _FIRST_PAUSE_SECONDS = 600.0
 
 
-def _is_bad(value: float | None) -> bool:
-    return value is not None and not math.isfinite(value)
-
-
 class Health:
     def __init__(self) -> None:
         self.episodes = 0
         self._sick_until = 0
         self._frozen_episode_is_open = False
-        self._next_freeze = -math.inf
+        self._next_freeze = -inf
         self._skipped = 0
         self._scales: set[float] = set()
 
     @staticmethod
     def looks_faulty(values: Mapping[str, float]) -> bool:
-        return _is_bad(values.get("loss")) or (_is_bad(values.get("gradient_norm")) and "scale" not in values)
+        return not (isfinite(values.get("loss", 0)) and (isfinite(values.get("gradient_norm", 0)) or "scale" in values))
 
     def fault_in(self, values: Mapping[str, float]) -> str | None:
         """What is wrong with a step. A step that GradScaler skips is routine; a long run of them is not."""
-        if _is_bad(values.get("loss")):
+        if not isfinite(values.get("loss", 0)):
             return LOSS
-        if not _is_bad(values.get("gradient_norm")):
+        if isfinite(values.get("gradient_norm", 0)):
             if "gradient_norm" in values:
                 self._skipped, self._scales = 0, set()
             return None

@@ -13,7 +13,7 @@ from lastgood.hook.batch_writer import Destination, Lag, Written, write_batch
 from lastgood.hook.boundary import warn_once
 from lastgood.hook.devices import CpuDevice, Device
 from lastgood.hook.screening.quarantine import substitute
-from lastgood.hook.sources import Pass, length_of, loader_key
+from lastgood.hook.sources import LOADER, Pass, length_of, loader_key
 from lastgood.hook.spool_writer import SpoolWriter
 from lastgood.hook.structure import Parts
 from lastgood.hook.window import MIN_STEPS, Stored, Window
@@ -72,7 +72,8 @@ class Intake:
         return [pass_ for pass_ in self._open_passes if pass_.is_over and not pass_.ended]
 
     def write(self, pass_: Pass, batch: Any, parts: Parts, indices: Any, rng: bytes) -> Written:
-        device = self._device = self._device_of(parts.leaves.values())
+        is_settled = pass_.fetched > 0 and pass_.source.kind == LOADER  # its first batch has shown where they lie
+        device = self._device = self._device_of(() if is_settled else parts.leaves.values())
         lag = None if isinstance(device, CpuDevice) else Lag(device.holds, self._copy_out)
         written = write_batch(batch, parts, pass_.extra.destination, indices, rng, lag, self.window.files.write)
         if self._arena:
@@ -101,6 +102,4 @@ class Intake:
             "fields": written.fields,
         }
         self.reserved = max(self.reserved, written.size * (MIN_STEPS + pass_.extra.ahead + _SPARE_BATCHES))
-        stored = self.window.store(record, written.size)
-        stored.on_device = written.on_device
-        return stored
+        return self.window.store(Stored(record, source.key[:200], written.size, written.on_device))

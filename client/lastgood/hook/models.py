@@ -91,6 +91,10 @@ class Models:
                 groups += optimizer.param_groups
         return groups
 
+    def rates(self) -> list[float | None]:
+        """None for a rate that is a tensor, since reading it might wait for the device."""
+        return [float(rate) if isinstance(rate := group.get("lr"), (int, float)) else None for group in self.groups()]
+
     def roots(self) -> dict[str, torch.nn.Module]:
         alive = ((root.name, root.module()) for root in list(self._roots.values()))
         return {name: torch_private.unwrap(module) for name, module in alive if name and module is not None}

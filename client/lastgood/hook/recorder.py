@@ -170,14 +170,13 @@ class Recorder(StepTracker):
         self._window.entries.append(entry)
         if step.training and pass_.source.kind == LOADER:
             self._last_epoch = pass_.epoch
-        rates = [group.get("lr") for group in self.models.groups()[:_MAX_RATES]]
         record = {
             "fetches": [stored.number for stored in entry.batches[:_MAX_BATCHES_PER_STEP]],
             "rng": None if pass_.at_fetch else self.spool.add_rng(self._rng.read(self.device.rng_state())),
             "time": time.time(),
             "epoch": self._last_epoch if self.epoch is None else self.epoch,
             "training": step.training,
-            "rates": [float(rate) if isinstance(rate, int | float) else None for rate in rates],
+            "rates": self.models.rates()[:_MAX_RATES],
             "at_fetch": pass_.at_fetch,
             "episode": self._confirmer.health.episode_at(step.number),
         }
@@ -197,7 +196,7 @@ class Recorder(StepTracker):
         self.spool.describe_if_changed(sharded=self._weights.sharded)
         if now > self._next_chores:
             self._next_chores = now + _CHORES_SECONDS
-            self.spool.look_after_relay()
+            self.spool.look_after_relay(trust_pulse=True)
 
     def _keep_weights(self, number: int, at_fault: bool = False) -> None:
         room = self.spool.budget - self._intake.reserved

@@ -1,6 +1,5 @@
 """Reads and restores the global random generators of Python, NumPy and torch, without pickle."""
 
-import ctypes
 import math
 import random
 import struct
@@ -62,12 +61,7 @@ class RngReader:
 
     def read(self, device_state: bytes = b"") -> bytes:
         state = torch.default_generator.get_state()
-        states = (
-            self._python_state(),
-            self._numpy_state(),
-            ctypes.string_at(state.data_ptr(), state.nbytes),
-            device_state,
-        )
+        states = self._python_state(), self._numpy_state(), memory.copy(state.data_ptr(), state.nbytes), device_state
         if states != self._last[0]:
             self._last = states, sections.pack(dict(zip(("python", "numpy", "torch", "cuda"), states, strict=True)))
         return self._last[1]

@@ -1,7 +1,9 @@
 """Where batches come from: a source is a loader, a pass is one iteration over it, a fetch is one batch of a pass."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from lastgood.hook.structure import tensors_in
@@ -42,19 +44,16 @@ class Pass:
         return self.ended or (self.iterator is not None and self.iterator() is None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Fetch:
     pass_: Pass
     payload: Any
     fresh: bool = True  # handed over since the last step began
-    tensors: list[Any] = field(default_factory=list)
+    tensors: Sequence[Any] = ()
 
     def remember(self, batch: Any) -> None:
         """Weak references, because the address of a freed tensor is soon another's."""
-        for count, tensor in enumerate(tensors_in(batch)):
-            if count == _IDENTIFYING_TENSORS:
-                break
-            self.tensors.append(weakref.ref(view_base(tensor)))
+        self.tensors = list(map(weakref.ref, map(view_base, islice(tensors_in(batch), _IDENTIFYING_TENSORS))))
 
     def is_among(self, tensor_ids: set[int]) -> bool:
         return any(id(reference()) in tensor_ids for reference in self.tensors)

@@ -119,15 +119,16 @@ class SpoolWriter:
         if len(self._relays) < _MAX_RELAY_STARTS and (relay := start_relay(self.folder)):
             self._relays.append(relay)
 
-    def look_after_relay(self) -> None:
+    def look_after_relay(self, *, trust_pulse: bool = False) -> None:
         for relay in self._relays:
             relay.poll()
-        self._frozen_watch.look()
-        if not locks.is_held(self.folder / layout.RELAY_LOCK):
-            warn_once("relay", "this rank's relay died or froze, and is being restarted; training goes on")
-            with contextlib.suppress(OSError):  # out of processes or files, for now
-                self._start_relay()
-        elif environment.RUN not in os.environ and (
+        if not (trust_pulse and self._frozen_watch.feels_pulse()):
+            self._frozen_watch.look()
+            if not locks.is_held(self.folder / layout.RELAY_LOCK):
+                warn_once("relay", "this rank's relay died or froze, and is being restarted; training goes on")
+                with contextlib.suppress(OSError):  # out of processes or files, for now
+                    self._start_relay()
+        if environment.RUN not in os.environ and (
             warning := documents.read_if_there(self.folder / layout.RELAY_WARNING)
         ):
             warn_once("relay", warning["message"])

@@ -49,8 +49,14 @@ def children(value: Any, path: str) -> Iterable[tuple[Any, str, Any]]:
 
 def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield value
-    elif depth and type(value) not in _SCALARS and not isinstance(value, str):
+        return iter((value,))
+    if type(value) in (list, tuple) and depth and {*map(type, value[:64])} == {torch.Tensor}:
+        return iter(value[:64])
+    return _nested_tensors(value, depth)
+
+
+def _nested_tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:
+    if depth and type(value) not in _SCALARS and not isinstance(value, str):
         items = value[:64] if type(value) in (list, tuple) else (item for _, _, item in children(value, ""))
         for item in items:
             yield from tensors_in(item, depth - 1)

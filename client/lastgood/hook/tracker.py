@@ -21,7 +21,7 @@ _MAX_SOURCES = 4096
 _PROGRESS_BARS = ("tqdm.", "rich.", "fastprogress.")  # generators that never fetch ahead
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
     number: int
     fetches: list[Fetch]

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +16,21 @@ _USUAL_BYTES = 256 << 20
 _MAX_KEPT_LOADERS = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Stored:
     """A batch in the spool."""
 
     record: Json
+    source: str
     size: int
+    on_device: dict[str, Any]  # fields to measure once their step begins
     number: int = 0
     lesson: Any = None  # while limits are learned from it
     odd_fields: Any = None  # with NaN or inf in them, and where to note that this did no harm
     frozen: bool = False  # linked from frozen evidence, so its file must not be written again
-    on_device: dict[str, Any] = field(default_factory=dict)  # fields to measure once their step begins
-
-    @property
-    def source(self) -> str:
-        return self.record["source"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     number: int
     batches: list[Stored]
@@ -50,10 +47,9 @@ class Window:
         self._spool, self._spool_name = spool, str(spool)
         self._last_good: dict[str, Stored] = {}
 
-    def store(self, record: Json, size: int) -> Stored:
-        stored = Stored(record, size)
+    def store(self, stored: Stored) -> Stored:
         self.live.add(stored)
-        self.bytes += size
+        self.bytes += stored.size
         return stored
 
     def release(self, stored: Stored) -> None:

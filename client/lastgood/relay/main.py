@@ -22,6 +22,7 @@ from lastgood.relay.stall import StallWatch
 from lastgood.relay.tail import Tail
 from lastgood.spool import cleanup, layout
 from lastgood.spool.reader import SpoolReader
+from lastgood.spool.relay_process import beat
 from lastgood_protos import v1
 
 _WARN_AFTER_SECONDS = 5
@@ -92,6 +93,7 @@ class Relay:
         if not self._identity["run"]:
             cleanup.remove_stale(self._settings)
         while self._process.is_alive():
+            beat(self._spool)
             self._look()
             self._stall.on_gpu = self._identity["device"]["type"] == "cuda"
             self._stall.update(self._tail.progress())

@@ -5,10 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from lastgood import documents, environment, locks, processes
 from lastgood.spool import layout
+
+_PULSE_SECONDS = 0.4  # a working relay beats more often
 
 # The working folder stays off the path, where a user's own grpc.py or random.py would shadow ours.
 _PROGRAM = (
@@ -29,12 +32,27 @@ def detach(spool: str) -> None:
         documents.write(Path(spool) / layout.RELAY_PROCESS, identity)
 
 
+def beat(spool: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(spool / layout.RELAY_LOCK)
+
+
 class FrozenWatch:
     """Kills a relay that is found stopped twice in a row. Once is not enough: a suspended job resumes piecemeal."""
 
     def __init__(self, spool: Path) -> None:
         self._path = spool / layout.RELAY_PROCESS
+        self._pulse = str(spool / layout.RELAY_LOCK)
         self._was_stopped = False
+
+    def feels_pulse(self) -> bool:
+        """A tenth of the cost of `look`."""
+        try:
+            is_recent = abs(time.time() - os.stat(self._pulse).st_mtime) < _PULSE_SECONDS
+        except OSError:
+            return False
+        self._was_stopped &= not is_recent
+        return is_recent
 
     def look(self) -> None:
         relay = documents.read_if_there(self._path)

@@ -145,7 +145,10 @@ def screen(
                 continue
             known = statistics.host_range(tensor)
         low, high, non_finite = known[-3:]
-        doubted = [limit for limit in limits if limit.applies_to(path) and not limit.admits(low, high)]
+        doubted = []
+        for limit in limits:
+            if not limit.admits(low, high) and limit.applies_to(path):
+                doubted.append(limit)
         if not doubted and not (non_finite and path not in tolerated):
             continue
         tensor = as_tensor(leaf) if tensor is None else tensor
@@ -155,4 +158,4 @@ def screen(
                 breaches.append(_breach(path, tensor, limit.offending(tensor), size, limit))
         if non_finite and path not in tolerated:
             breaches.append(_breach(path, tensor, ~tensor.isfinite(), size, None))
-    return [breach for breach in breaches if breach]
+    return list(filter(None, breaches))

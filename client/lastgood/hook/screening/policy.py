@@ -31,7 +31,7 @@ _RECORDS_PER_SECOND = 20
 _MAX_SAMPLES_NAMED = 64
 
 
-@dataclass
+@dataclass(slots=True)
 class Arrival:
     """A batch as it leaves its loader."""
 
@@ -89,6 +89,8 @@ class Screening:
             breaches = limits.screen(
                 on_host, self.limits_of(known), known.tolerated, limits.size_of(arrival.indices), written.fields
             )
+        if not breaches and self._settings.on_fault != "skip":
+            return None
         if odd := [breach.field for breach in breaches if breach.limit is None]:
             stored.odd_fields = known, odd
         return self._act(arrival, known, breaches)
@@ -101,9 +103,11 @@ class Screening:
         self.publish()
 
     def trained_well(self, entry: Entry) -> None:
-        for known, fields in (stored.odd_fields for stored in entry.batches if stored.odd_fields):
-            known.tolerated.update(fields)
-            self.publish()
+        for stored in entry.batches:
+            if stored.odd_fields:
+                known, fields = stored.odd_fields
+                known.tolerated.update(fields)
+                self.publish()
 
     def _act(self, arrival: Arrival, known: Knowledge, breaches: list[Breach]) -> tuple[Any, Any] | None:
         if known.steps == 0 and known.followed <= 1 and any(b.limit is None and b.everywhere for b in breaches):

@@ -54,9 +54,10 @@ def _is_capturing() -> bool:
 
 @never_compile
 def _is_training_thread() -> bool:
-    if gate.thread is None or threading.get_ident() == _MAIN_THREAD:
-        gate.thread = threading.get_ident()
-    return gate.thread == threading.get_ident()
+    current = threading.get_ident()
+    if gate.thread is None or current == _MAIN_THREAD:
+        gate.thread = current
+    return gate.thread == current
 
 
 _MAIN_THREAD = threading.main_thread().ident
