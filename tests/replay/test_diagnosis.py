@@ -168,3 +168,51 @@ def test_a_nan_is_traced_to_its_line_in_a(space, place):
     incident = space.incident()
     assert [sample["row"] for sample in incident["samples"]] == [1]
     assert (incident["first_non_finite"]["line"], incident["made_by"]["op"]) == (line_of(script), "div")
+
+
+UNTRAINED_LOSSES = {
+    "skipped": """
+    def train():
+        for rows in DataLoader(features, 4):
+            loss = model(rows.log()).square().mean()  # fails
+            if not loss.isfinite():
+                continue
+            update(loss)
+    train()
+    """,
+    "evaluated": """
+    for rows in DataLoader(features[:16], 4):
+        update(loss := model(rows).square().mean())
+    with torch.no_grad():
+        for rows in DataLoader(features, 4):
+            loss = model(rows.log()).square().mean()  # fails
+    """,
+}
+
+
+@pytest.mark.parametrize("how", UNTRAINED_LOSSES)
+def test_a_nan_loss_that_never_reaches_backward_is_an_incident(space, how):
+    script, result = run(space, "\n    features[37] = -1" + UNTRAINED_LOSSES[how])
+    incident = space.incident()
+    assert (result.returncode, summary(incident)) == (0, ("reproduced", "non_finite", "data", [37]))
+    assert incident["first_non_finite"]["line"] == line_of(script)
+
+
+def test_looking_for_a_loss_keeps_no_tensor_alive_and_ignores_a_placeholder(space):
+    source = """
+    import weakref
+    @torch.no_grad()
+    def evaluate():
+        earlier = lambda: None
+        for rows in DataLoader(features, 4):
+            scores = model(rows)
+            loss = scores.mean()
+            assert earlier() is None
+            earlier = weakref.ref(scores)
+    evaluate()
+    loss = torch.tensor(float("inf"))
+    with torch.no_grad():
+        for rows in DataLoader(features, 4):
+            model(rows)
+    """
+    assert (run(space, source, flags=["--no-learn-limits"])[1].returncode, space.ask("list")) == (0, [])

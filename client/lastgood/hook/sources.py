@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+import torch
+from torch.utils.data import IterableDataset
+
 from lastgood.hook.structure import tensors_in
 from lastgood.hook.torch_private import view_base
 
@@ -38,6 +41,14 @@ class Pass:
     ahead: list["Fetch"] = field(default_factory=list)
     iterator: Any = None  # a weak reference
     extra: Any = None  # the listener's own
+    _last_loss: Any = None  # a weak reference
+
+    def new_loss(self, loss: torch.Tensor | None) -> torch.Tensor | None:
+        """None for the tensor that was there at the last look: it is left over from other code."""
+        if loss is None or (self._last_loss and self._last_loss() is loss):
+            return None
+        self._last_loss = weakref.ref(loss)
+        return loss.detach()
 
     @property
     def is_over(self) -> bool:
@@ -72,8 +83,6 @@ def length_of(thing: Any) -> int | None:
 
 def loader_key(loader: Any) -> str:
     """The same in a replay, even where the script builds a new loader for each epoch."""
-    from torch.utils.data import IterableDataset
-
     dataset, batches = loader.dataset, loader.batch_sampler
     size = "" if isinstance(dataset, IterableDataset) else length_of(dataset) or ""
     sampler = getattr(batches, "sampler", None)

@@ -13,7 +13,7 @@ from lastgood.hook.binding import Binder
 from lastgood.hook.ending import describe_error, mark_as_loader_error
 from lastgood.hook.models import Models
 from lastgood.hook.sources import INPUTS, LOADER, MARKED, Fetch, Pass, Source, loader_key, sampler_epoch
-from lastgood.hook.suspect_losses import suspect_losses
+from lastgood.hook.suspect_losses import loop_loss, suspect_losses
 
 MAX_PENDING = 128
 _MAX_BACKWARDS_PER_BATCH = 32
@@ -80,9 +80,13 @@ class StepTracker:
             while caller.f_back and caller.f_globals.get("__name__", "").startswith(_PROGRESS_BARS):
                 caller = caller.f_back
             pass_.callers.append((id(caller), caller.f_code, caller.f_lasti))
+            pass_.new_loss(loop_loss(caller))
         step = self.step
-        finished = step and (step.backwards or not step.training or pass_.at_fetch)
-        if finished and not pass_.in_order and self._is_stepping_on(pass_):
+        if step is None or pass_.in_order or step.fetches[0].pass_ is not pass_:
+            return
+        if not step.backwards and step.loss is None and not pass_.at_fetch:
+            step.loss = pass_.new_loss(loop_loss(caller))  # an evaluation, or a script that skips a NaN loss
+        if step.backwards or not step.training or pass_.at_fetch:
             self.end_step()
 
     def add_fetch(self, pass_: Pass, batch: Any, payload: Any) -> None:
