@@ -114,6 +114,7 @@ class Relay:
         if self._replayer:
             self._replayer.cancelled = True
             self._replayer.join()
+        self._reader.close()  # under a low open-file limit, removing the spool needs them
 
     def _look(self) -> None:
         self._identity = documents.read_if_there(self._spool / layout.IDENTITY) or self._identity

@@ -30,6 +30,12 @@ class SpoolReader:
         self.fetches, self.steps, self.ends, self.rng, self.events = (RingReader(folder, name) for name in layout.RINGS)
         self._values = open_mapped(folder / layout.VALUES, layout.STEP_SLOTS * _ROW.size)
 
+    def close(self) -> None:
+        """Gives back the descriptors of its mappings. From then on it reads as an empty spool."""
+        for ring in (self.fetches, self.steps, self.ends, self.rng, self.events):
+            ring.close()
+        self._values = bytes(len(self._values))
+
     def is_confirmed(self, number: int) -> bool:
         return read_row(self._values, number) is not None
 

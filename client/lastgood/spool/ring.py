@@ -65,6 +65,9 @@ class RingReader:
         self._name = name
         self._pages = open_mapped(folder / name, self._slots * self._slot_size)
 
+    def close(self) -> None:
+        self._pages = bytes(len(self._pages))
+
     def _number_in(self, slot: int) -> int:
         return _WORD.unpack_from(self._pages, slot % self._slots * self._slot_size)[0]
 
