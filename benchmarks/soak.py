@@ -50,7 +50,9 @@ def sample(groups: dict[str, list[psutil.Process]], spools: Path) -> dict[tuple[
     """The largest of each kind of process, and all spools together."""
     figures = {}
     for name, processes in groups.items():
-        figures[f"{name} resident", "MB"] = max(process.memory_info().rss for process in processes) / 1e6
+        # Without mapped libraries: the kernel may drop their pages, which would hide growth.
+        memory = [process.memory_info() for process in processes]
+        figures[f"{name} private", "MB"] = max(info.rss - info.shared for info in memory) / 1e6
         figures[f"{name} open", "files"] = max(process.num_fds() for process in processes)
     sizes = []
     for path in spools.rglob("*"):
