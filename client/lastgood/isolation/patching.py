@@ -1,6 +1,7 @@
 """Replaces built-in functions everywhere that they have already been imported to."""
 
 import functools
+import io  # noqa: F401  Python 3.14 does not load it at start-up, and loaded later it would take the original `open`
 import os
 import sys
 from collections.abc import Callable
