@@ -18,6 +18,7 @@ SCRIPT = """
     if options["watch"]:
         import lastgood
         lastgood.watch()
+    torch.multiprocessing.set_start_method("fork")
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(options["width"], 4), torch.nn.Dropout(0.1))
     inputs, labels = torch.randn(4 * options["steps"], options["width"]), torch.arange(4 * options["steps"]) % 4

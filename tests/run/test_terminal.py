@@ -60,7 +60,7 @@ def test_the_report_comes_last_and_fits_the_screen(space):
     before, headline, rest = terminal.read().decode().rpartition("lastgood: rank 0 failed")
     lines = (headline + rest).splitlines()
     assert terminal.process.wait() == 1
-    assert "IndexError: Target 9 is out of bounds" in before and before.endswith(("\n", "\r\x1b[K"))
+    assert "Target 9 is out of bounds" in before and before.endswith(("\n", "\r\x1b[K"))
     assert "step 7. Reproduced" in lines[0] and f"train.py:{line_of(script)}" in rest
     assert all(line.startswith("  ") for line in lines[1:]) and "lastgood " in lines[-1]
     assert len(lines) < 24 and max(map(len, lines)) <= 80

@@ -14,6 +14,8 @@ SCRIPT = """
     from torch import nn
     from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+    torch.multiprocessing.set_start_method("fork")
+
     class Tiles(Dataset):
         def __init__(self, count, wrong, blank=(), lost=(), risky=()):
             self.count, self.wrong, self.blank, self.lost, self.risky = count, wrong, blank, lost, risky

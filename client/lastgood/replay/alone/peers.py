@@ -41,6 +41,7 @@ def answer_collectives(as_rank_zero: bool = False) -> None:
         c10d.report_backend(dist.group.WORLD, asked.get("backend") or _default_backend(asked.get("device_id")))
 
     _replace("init_process_group", init_process_group)
+    _replace("monitored_barrier", lambda *args, **kwargs: None)  # it insists on a native CPU backend
     # These would unpickle a buffer that no peer has filled.
     _replace("broadcast_object_list", lambda *args, **kwargs: None)
     _replace("recv_object_list", _recv_object_list)
