@@ -2,11 +2,13 @@
 
 import random
 import signal
+import sys
 
 import pytest
 
-from tests.faults.training import Training
-from tests.support.jobs import wait_for
+from lastgood.documents import read_if_there
+from tests.faults.training import SCRIPT, Training
+from tests.support.jobs import LASTGOOD, wait_for
 
 faults = pytest.mark.faults
 
@@ -54,6 +56,20 @@ def test_a_part_that_fails_with_the_rank_loses_nothing(space, part, how):
     incident = space.incident()
     assert incident["family"] == "killed" and incident["id"] in job.stderr
     assert (space.pull(incident["id"]) / "batches/failing/batch-0.safetensors").exists()
+    space.assert_nothing_left()
+
+
+def test_a_new_daemon_learns_that_a_rank_with_an_open_incident_has_exited(space):
+    then_waits = ["sh", "-c", '"$@"; until [ -e go ]; do sleep 0.1; done', "sh"]
+    run = space.start(*LASTGOOD, "run", "--no-replay", "--", *then_waits, sys.executable, space.write(SCRIPT), "nan=7")
+    states = lambda: map(read_if_there, space.spools.glob("*/relay.json"))  # noqa: E731
+    wait_for(lambda: any(state.get("released") for state in states()), "the daemon to let go of the exit")
+    (daemon,) = space.processes("server.embedded")
+    daemon.kill()
+    (space.cwd / "go").touch()
+    assert "died or froze" in run.communicate(timeout=120)[1]
+    incident = space.incident()
+    assert (run.returncode, incident["family"], incident["final"]) == (0, "non_finite", True)
     space.assert_nothing_left()
 
 

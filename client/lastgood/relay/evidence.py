@@ -75,6 +75,12 @@ class Evidence:
     def open_ids(self) -> list[str]:
         return [fault_id for fault_id in list(self.reports) if fault_id not in self.released]
 
+    @property
+    def ids_to_tell(self) -> list[str]:
+        """A new daemon waits for the rank's ending before it closes a fault, even if the last one has released it."""
+        reports = list(self.reports.items())
+        return [fault_id for fault_id, report in reports if fault_id not in self.released or report["kind"] == "ending"]
+
     def sealer(self, identity: Json) -> Sealer:
         settings = self._settings
         return Sealer(identity, self._variables, contents=settings.batch_contents, keep_secrets=settings.keep_secrets)

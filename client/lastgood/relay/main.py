@@ -66,7 +66,7 @@ class Relay:
             return report
         report.steps.extend(self._tail.steps(rank_is_dead=not alive))
         report.asserts.extend(self._tail.asserts())
-        for fault_id in (fault_id for fault_id in evidence.open_ids if fault_id not in self._told):
+        for fault_id in (fault_id for fault_id in evidence.ids_to_tell if fault_id not in self._told):
             self._told.add(fault_id)
             report.faults.add(
                 id=fault_id,
