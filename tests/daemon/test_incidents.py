@@ -1,7 +1,11 @@
 import pytest
 
+from lastgood import state
+from lastgood.settings import Settings
+from lastgood_daemon.cli.sources import LocalSource
 from lastgood_daemon.report.text import render
-from tests.daemon.fakes import PASSES, FakeRank, Node, error, fails, listed
+from tests.daemon.fakes import PASSES, FakeRank, Node, capture, error, fails, listed, report
+from tests.support.jobs import wait_for
 from tests.support.nvml import FakeNvml
 
 ASSERT = error("class_target", on_device=True)
@@ -158,3 +162,14 @@ def test_64_ranks_that_fail_at_once_lose_no_incident(node):
     for number, job in enumerate(jobs):
         job.die(ASSERT, rank=number)
     assert [[found["rank"] for found in job.end()] for job in jobs] == [[number] for number in range(8)]
+
+
+def test_batches_that_a_dead_relay_never_sent_are_found_on_the_node(node):
+    (rank,) = node.job(gpus=[""]).ranks
+    rank.fault()
+    (stored,) = wait_for(lambda: rank.send() and listed(node.stub), "the incident")
+    sealed = capture(state.captures(node.state), {"id": stored["id"], "report": report(id=stored["id"])}, b"rows")
+    sealed.folder.rename(sealed.folder.with_name(stored["id"]))
+    source = LocalSource(Settings(state_dir=node.state))
+    assert [entry["id"] for entry in source.summaries()] == [stored["id"]]
+    assert any(name.startswith("batches/") for name in source.bundle(stored["id"]).files)

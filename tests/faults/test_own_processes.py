@@ -60,8 +60,9 @@ def test_a_part_that_fails_with_the_rank_loses_nothing(space, part, how):
 
 
 def test_a_new_daemon_learns_that_a_rank_with_an_open_incident_has_exited(space):
+    script = space.write(SCRIPT.replace("weight.data -= 0.1 * weight.grad", "pass"))  # so the NaN does not last
     then_waits = ["sh", "-c", '"$@"; until [ -e go ]; do sleep 0.1; done', "sh"]
-    run = space.start(*LASTGOOD, "run", "--no-replay", "--", *then_waits, sys.executable, space.write(SCRIPT), "nan=7")
+    run = space.start(*LASTGOOD, "run", "--no-replay", "--", *then_waits, sys.executable, script, "nan=7")
     states = lambda: map(read_if_there, space.spools.glob("*/relay.json"))  # noqa: E731
     wait_for(lambda: any(state.get("released") for state in states()), "the daemon to let go of the exit")
     (daemon,) = space.processes("server.embedded")

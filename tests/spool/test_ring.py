@@ -2,9 +2,10 @@ import fcntl
 import os
 import threading
 
-from lastgood import locks
+from lastgood import documents, locks
 from lastgood.spool import sections
-from lastgood.spool.layout import RINGS
+from lastgood.spool.layout import RELAY_LOCK, RELAY_PROCESS, RINGS
+from lastgood.spool.relay_process import has_relay
 from lastgood.spool.ring import RingReader, RingWriter
 
 SLOTS, SLOT_BYTES = RINGS["events"]
@@ -49,3 +50,11 @@ def test_looking_at_a_lock_does_not_keep_its_next_owner_out(tmp_path):
     assert owner is not None and locks.is_held(tmp_path / "lock") and locks.acquire(tmp_path / "lock") is None
     os.close(owner)
     assert not locks.is_held(tmp_path / "lock")
+
+
+def test_a_dead_relays_lock_is_given_a_moment_to_go(tmp_path):
+    lock = locks.acquire(tmp_path / RELAY_LOCK)
+    assert has_relay(tmp_path)
+    documents.write(tmp_path / RELAY_PROCESS, {"pid": os.getpid(), "started": -1})
+    threading.Timer(0.01, os.close, (lock,)).start()
+    assert not has_relay(tmp_path)

@@ -196,7 +196,7 @@ class Recorder(StepTracker):
         self.spool.describe_if_changed(sharded=self._weights.sharded)
         if now > self._next_chores:
             self._next_chores = now + _CHORES_SECONDS
-            self.spool.look_after_relay(trust_pulse=True)
+            self.spool.look_after_relay(running=True)
 
     def _keep_weights(self, number: int, at_fault: bool = False) -> None:
         room = self.spool.budget - self._intake.reserved

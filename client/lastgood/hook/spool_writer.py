@@ -19,7 +19,7 @@ from lastgood.hook.window import Stored
 from lastgood.settings import Settings
 from lastgood.spool import batch_files, layout
 from lastgood.spool.packing import pack
-from lastgood.spool.relay_process import FrozenWatch, start_relay
+from lastgood.spool.relay_process import FrozenWatch, has_relay, start_relay
 from lastgood.spool.ring import RingWriter
 
 _MAX_RELAY_STARTS = 5
@@ -119,12 +119,13 @@ class SpoolWriter:
         if len(self._relays) < _MAX_RELAY_STARTS and (relay := start_relay(self.folder)):
             self._relays.append(relay)
 
-    def look_after_relay(self, *, trust_pulse: bool = False) -> None:
+    def look_after_relay(self, *, running: bool = False) -> None:
+        """While the run goes on, a quick look will do: there will be another."""
         for relay in self._relays:
             relay.poll()
-        if not (trust_pulse and self._frozen_watch.feels_pulse()):
+        if not (running and self._frozen_watch.feels_pulse()):
             self._frozen_watch.look()
-            if not locks.is_held(self.folder / layout.RELAY_LOCK):
+            if not (locks.is_held(self.folder / layout.RELAY_LOCK) if running else has_relay(self.folder)):
                 warn_once("relay", "this rank's relay died or froze, and is being restarted; training goes on")
                 with contextlib.suppress(OSError):  # out of processes or files, for now
                     self._start_relay()

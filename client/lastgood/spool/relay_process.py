@@ -12,6 +12,7 @@ from lastgood import documents, environment, locks, processes
 from lastgood.spool import layout
 
 _PULSE_SECONDS = 0.4  # a working relay beats more often
+_DYING_SECONDS = 0.5
 
 # The working folder stays off the path, where a user's own grpc.py or random.py would shadow ours.
 _PROGRAM = (
@@ -61,6 +62,16 @@ class FrozenWatch:
             with contextlib.suppress(OSError):
                 os.kill(relay["pid"], signal.SIGKILL)
         self._was_stopped = stopped
+
+
+def has_relay(spool: Path) -> bool:
+    """A killed relay's lock outlives it by the moment that its threads take to die."""
+    relay = documents.read_if_there(spool / layout.RELAY_PROCESS)
+    is_dead = "pid" in relay and not processes.is_alive(relay["pid"], relay.get("started"))
+    deadline = time.monotonic() + (_DYING_SECONDS if is_dead else 0)
+    while (held := locks.is_held(spool / layout.RELAY_LOCK)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return held
 
 
 def start_relay(spool: Path) -> "subprocess.Popen[bytes] | None":

@@ -33,6 +33,11 @@ class Source(Protocol):
     def read(self, incident_id: str, path: str, offset: int) -> Iterator[bytes]: ...
 
 
+def _says_more(orphan: captures.Orphan, stored: Json | None) -> bool:
+    """A relay can die between reporting a fault and sending its batches."""
+    return stored is None or not (stored.get("has_batches") or stored["verdict"] == "reproduced" or orphan.is_held)
+
+
 class LocalSource:
     """The store, and the captures that no daemon has taken yet."""
 
@@ -42,19 +47,18 @@ class LocalSource:
         self.store, self._state_dir = Store(settings), settings.state_dir
 
     def _orphans(self) -> dict[str, captures.Orphan]:
-        return {orphan.incident["id"]: orphan for orphan in captures.find_orphans(self._state_dir) if orphan.incident}
+        found = {orphan.incident["id"]: orphan for orphan in captures.find_orphans(self._state_dir) if orphan.incident}
+        return {key: orphan for key, orphan in found.items() if _says_more(orphan, self.store.summary_of(key))}
 
     def summaries(self, job: str = "") -> list[Json]:
-        orphans = {key: summary(orphan.incident or {}) for key, orphan in self._orphans().items()}
-        found = {**orphans, **{stored["id"]: stored for stored in self.store.summaries(None)}}
+        found = {stored["id"]: stored for stored in self.store.summaries(None)}
+        found |= {key: summary(orphan.incident or {}) for key, orphan in self._orphans().items()}
         return [entry for entry in found.values() if job in ("", entry["job"])]
 
     def bundle(self, incident_id: str) -> Bundle:
-        try:
+        has_batches = (self.store.summary_of(incident_id) or {}).get("has_batches")
+        if has_batches or (orphan := self._orphans().get(incident_id)) is None:
             return self.store.open(incident_id, None)
-        except UnknownIncidentError:
-            if (orphan := self._orphans().get(incident_id)) is None:
-                raise
         assert orphan.incident
         folder = orphan.capture.folder / ".bundle"  # of links, and gone with the capture
         if folder.exists():
