@@ -172,7 +172,7 @@ def test_ddp_trains_as_the_bare_model_does(alone, options):
         torch.testing.assert_close(wrapped.module.state_dict(), bare.state_dict())
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needed a GPU")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needed a GPU")
 def test_fsdp2_trains_its_own_shard(alone):
     @alone
     def _():

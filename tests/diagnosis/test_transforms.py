@@ -426,6 +426,7 @@ def test_lists_the_files_of_a_sample_without_tracing(dataset_of, function):
 
 def test_looking_has_no_effect_on_the_dataset(dataset_of, tmp_path):
     Image.new("RGB", (64, 64)).save(tmp_path / "photo.jpg")
+    np.random.seed(0)  # NumPy 2 has no generator to record until its first use
     touched = []
 
     class Touchy(dict):
