@@ -17,7 +17,7 @@ from lastgood.hook.ending import Ending
 from lastgood.hook.values import Values
 from lastgood.hook.window import Stored
 from lastgood.settings import Settings
-from lastgood.spool import batch_files, layout
+from lastgood.spool import batch_files, cleanup, layout
 from lastgood.spool.packing import pack
 from lastgood.spool.relay_process import FrozenWatch, has_relay, start_relay
 from lastgood.spool.ring import RingWriter
@@ -51,7 +51,9 @@ class SpoolWriter:
             self.ending = Ending(self.folder)
             self._start_relay()
         except BaseException:
-            shutil.rmtree(self.folder, ignore_errors=True)
+            folder = self.folder
+            vars(self).clear()  # each mapping holds a descriptor, and removing the folder needs a few
+            cleanup.remove(folder)
             raise
 
     @property
