@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/daemon:$(CURDIR)/protos
 PYTEST := -m pytest -q -n 2 --dist loadfile
+GPU_TESTS := tests/frameworks tests/cuda tests/gpu tests/alone tests/isolation
 
 # A GPU host often has its own torch and no network, so these two run on it as it is, from the checkout.
 HAS_GPU = $(shell $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo yes)
@@ -23,7 +24,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache
 
 test-gpu:
-	$(call ON_GPU,.venv/.dev) -m pytest -q -rs -m gpu
+	$(call ON_GPU,.venv/.dev) -m pytest -q -rs -n auto --maxprocesses 12 -m gpu $(GPU_TESTS) $(ARGS)
 
 bench:
 	$(call ON_GPU,.venv/.frameworks) -m benchmarks $(ARGS)

@@ -14,7 +14,7 @@ NAMES = ("overhead", "verdict", "scan", "explain", "scale")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}; or a part, as overhead.lm")
     parser.add_argument("--quick", action="store_true", help="fewer rounds, and less data")
     options = parser.parse_args()
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
@@ -23,7 +23,8 @@ def main() -> None:
     print(f"Python {platform.python_version()}, torch {torch.__version__}\n")
     print("| Figure | Measured | Target |\n|---|---|---|")
     for name in options.names or NAMES:
-        for row in importlib.import_module(f"benchmarks.{name}").measure(options.quick):
+        module, _, part = name.partition(".")
+        for row in getattr(importlib.import_module(f"benchmarks.{module}"), part or "measure")(options.quick):
             print(f"| {' | '.join(row)} |", flush=True)
 
 

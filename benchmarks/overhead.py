@@ -136,13 +136,14 @@ def memory(quick: bool) -> Iterator[Row]:
         )
 
 
-def measure(quick: bool = False) -> list[Row]:
-    parts = (
-        step_times("cnn", quick),
-        step_times("lm", quick),
-        fixed_cost(quick),
-        large_batch(quick),
-        start_up(quick),
-        memory(quick),
-    )
-    return [row for part in parts for row in part]
+def cnn(quick: bool) -> Iterator[Row]:
+    return step_times("cnn", quick)
+
+
+def lm(quick: bool) -> Iterator[Row]:
+    return step_times("lm", quick)
+
+
+def measure(quick: bool = False) -> Iterator[Row]:
+    for part in (cnn, lm, fixed_cost, large_batch, start_up, memory):
+        yield from part(quick)

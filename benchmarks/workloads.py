@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-SCALE = 8 if DEVICE.type == "cuda" else 1  # a GPU needs far more work for a step of the same length
+ON_GPU = DEVICE.type == "cuda"  # which needs far more work for a step of the same length
 
 
 class LanguageModel(nn.Module):
@@ -43,20 +43,21 @@ class Corner(nn.Linear):
 
 
 def cnn() -> tuple[nn.Module, Any]:
-    widths = [3, *(width * SCALE for width in (24, 48, 96))]
+    widths, batch_size = ((3, 576, 1152, 2304), 256) if ON_GPU else ((3, 24, 48, 96), 32)
     blocks = [
         nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
         for before, after in itertools.pairwise(widths)
     ]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10))
-    data = TensorDataset(torch.randn(512 * SCALE, 3, 64, 64), torch.randint(10, (512 * SCALE,)))
-    return model, DataLoader(data, batch_size=32 * SCALE, shuffle=True)
+    data = TensorDataset(torch.randn(16 * batch_size, 3, 64, 64), torch.randint(10, (16 * batch_size,)))
+    return model, DataLoader(data, batch_size=batch_size, shuffle=True)
 
 
 def lm() -> tuple[nn.Module, Any]:
-    text = torch.randint(6_000, (4096, 64 * SCALE + 1))
-    loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=8 * SCALE, shuffle=True)
-    return LanguageModel(6_000, 128 * SCALE), loader
+    width, length, batch_size = (1024, 512, 24) if ON_GPU else (128, 64, 8)
+    text = torch.randint(6_000, (4096, length + 1))
+    loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=batch_size, shuffle=True)
+    return LanguageModel(6_000, width), loader
 
 
 def tiny() -> tuple[nn.Module, Any]:
@@ -115,7 +116,7 @@ def main(workload: str, variant: str, folder: Path) -> None:
             loss.backward()
             extra(step := step + 1, loss, batch)
             optimizer.step()
-        if DEVICE.type == "cuda":
+        if ON_GPU:
             torch.cuda.synchronize()
         print(json.dumps({"seconds": time.perf_counter() - started, "hook": hook_seconds() - in_hook}), flush=True)
 

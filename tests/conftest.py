@@ -1,10 +1,21 @@
+import contextlib
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from tests.support.jobs import Workspace
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
 @pytest.fixture
-def space(tmp_path):
-    workspace = Workspace(tmp_path)
-    yield workspace
-    workspace.close()
+def space(tmp_path, request):
+    on_gpu = request.node.get_closest_marker("gpu")  # which copies straight into shared memory, as a real job's does
+    with tempfile.TemporaryDirectory(dir="/dev/shm") if on_gpu else contextlib.nullcontext() as spools:
+        workspace = Workspace(tmp_path, spools and Path(spools))
+        yield workspace
+        workspace.close()

@@ -61,7 +61,6 @@ def test_a_gpu_script_runs_on_the_cpu(script):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_script_for_another_gpu_runs_on_the_visible_one(script):
     assert script(HARD_CODED, TARGET="cuda", CUDA_VISIBLE_DEVICES="0").stdout == "cuda:0 torch.float16 8.0 True\n"
 

@@ -223,8 +223,6 @@ def test_rejects_an_interval_that_would_spin():
 @pytest.mark.gpu
 def test_real_nvml_agrees_with_torch():
     torch = pytest.importorskip("torch")
-    if not (HAS_NVML and torch.cuda.is_available()):
-        pytest.skip("needs an NVIDIA GPU")
     uuid = str(torch.cuda.get_device_properties(0).uuid)
     watch = GpuWatch()
     watch.start()

@@ -175,8 +175,6 @@ def test_a_kernel_without_landlock_is_noted():
 
 @pytest.mark.gpu
 def test_cuda_starts(sandbox):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a GPU")
     script = "import torch; print(torch.ones(3).pin_memory().cuda().sum().item())"
     assert sandbox.output(script, network=False).endswith("3.0\n")
 

@@ -47,11 +47,11 @@ def line_of(script, mark="# fails"):
 class Workspace:
     """A working folder, a state folder and a spool folder. Use the `space` fixture."""
 
-    def __init__(self, root):
+    def __init__(self, root, spools=None):
         self.root = root
-        self.cwd, self.state, self.spools = root / "cwd", root / "state", root / "spools"
+        self.cwd, self.state, self.spools = root / "cwd", root / "state", spools or root / "spools"
         self.cwd.mkdir(parents=True)
-        self.spools.mkdir()
+        self.spools.mkdir(exist_ok=True)
         inherited = {name: value for name, value in os.environ.items() if "LASTGOOD_" not in name}
         self.env = {
             **inherited,

@@ -1,10 +1,10 @@
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from common import SWITCHES, Points, Stream, network, say_weights
+from common import DEVICE, SWITCHES, Points, Stream, network, say_weights
 from torch.utils.data import DataLoader
 
-accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+accelerator = Accelerator(cpu=DEVICE == "cpu", gradient_accumulation_steps=3)
 model = network()
 train = DataLoader(Stream() if "stream" in SWITCHES else Points(), batch_size=4)
 held_out = DataLoader(Points(16, bad=-1), batch_size=4)

@@ -11,6 +11,7 @@ from torch.utils.data import Dataset, IterableDataset
 CLASSES = 4
 SWITCHES = dict(word.partition("=")[::2] for word in sys.argv[1:])
 BAD = int(SWITCHES.get("bad", -1))
+DEVICE = "cuda" if "cuda" in SWITCHES else "cpu"
 
 
 class Points(Dataset):
@@ -38,7 +39,7 @@ class Stream(IterableDataset):
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, CLASSES))
+    return nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, CLASSES)).to(DEVICE)
 
 
 def say(*words):
@@ -48,4 +49,4 @@ def say(*words):
 
 def say_weights(model):
     local = (getattr(value, "to_local", value.detach)() for value in model.state_dict().values())
-    say(hashlib.sha256(b"".join(value.numpy().tobytes() for value in local)).hexdigest())
+    say(hashlib.sha256(b"".join(value.cpu().numpy().tobytes() for value in local)).hexdigest())

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from common import SWITCHES, Points, network, say, say_weights
+from common import DEVICE, SWITCHES, Points, network, say, say_weights
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
@@ -14,6 +14,8 @@ def train(what):
     model, backend = network(), CompileCounterWithBackend("aot_eager")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     options = {"backend": backend, "fullgraph": what.startswith("full")}
+    if "mode" in SWITCHES:
+        options |= {"backend": "inductor", "mode": SWITCHES["mode"]}
 
     def loss_of(features, labels):
         return F.cross_entropy(model(features), labels)  # fails
@@ -33,7 +35,7 @@ def train(what):
         step = torch.compile(step, **options)
     for _ in range(2):
         for features, labels in DataLoader(Points(), batch_size=8):
-            step(features, labels)
+            step(features.to(DEVICE), labels.to(DEVICE))
     say(what, backend.frame_count, backend.op_count, sum(counters["graph_break"].values()), dict(counters["frames"]))
     say_weights(model)
 

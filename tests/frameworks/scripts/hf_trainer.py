@@ -1,5 +1,5 @@
 import torch
-from common import BAD, SWITCHES, say_weights
+from common import BAD, DEVICE, SWITCHES, say_weights
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
 
 set_seed(0)
@@ -21,7 +21,7 @@ arguments = TrainingArguments(
     save_steps=1,
     report_to="none",
     disable_tqdm=True,
-    use_cpu=True,
+    use_cpu=DEVICE == "cpu",
     ddp_backend="gloo" if "ddp" in SWITCHES else None,
 )
 trainer = Trainer(model=model, args=arguments, train_dataset=rows[:96], eval_dataset=rows[96:])

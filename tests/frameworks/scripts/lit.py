@@ -1,7 +1,7 @@
 import lightning
 import torch
 import torch.nn.functional as F
-from common import SWITCHES, Points, Stream, network, say_weights
+from common import DEVICE, SWITCHES, Points, Stream, network, say_weights
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
@@ -23,7 +23,7 @@ class Classifier(lightning.LightningModule):
 
 ddp, model = "ddp" in SWITCHES, Classifier()
 trainer = lightning.Trainer(
-    accelerator="cpu",
+    accelerator=DEVICE,
     devices=2 if ddp else 1,
     strategy="ddp" if ddp else "auto",
     max_epochs=3,

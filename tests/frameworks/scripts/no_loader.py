@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from common import SWITCHES, Points, network, say_weights
+from common import DEVICE, SWITCHES, Points, network, say_weights
 
 import lastgood
 
@@ -18,7 +18,7 @@ class WithLoss(torch.nn.Module):
 
 def get_batch(number):
     chosen = torch.randint(40, (8,)) if number < 9 else torch.arange(40, 96)[torch.randperm(56)[:8]]
-    return chosen.tolist(), (points.features[chosen], points.labels[chosen])
+    return chosen.tolist(), (points.features[chosen].to(DEVICE), points.labels[chosen].to(DEVICE))
 
 
 points = Points()

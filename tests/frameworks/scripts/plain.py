@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from common import SWITCHES, Points, network, say_weights
+from common import DEVICE, SWITCHES, Points, network, say_weights
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -33,19 +33,20 @@ def train(spawned_rank=None):
         from torch.distributed.fsdp import fully_shard
 
         for part in (model[0], model):
-            fully_shard(part, mesh=dist.init_device_mesh("cpu", (world,)))
+            fully_shard(part, mesh=dist.init_device_mesh(DEVICE, (world,)))
     elif world > 1:
         model = torch.nn.parallel.DistributedDataParallel(model)
     parameters = list(model.parameters())
     optimizers = [torch.optim.AdamW(parameters[:2]), torch.optim.SGD(parameters[2:], lr=0.01, momentum=0.9)]
     mixed = "fsdp" not in SWITCHES
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20, enabled=mixed)  # the first steps overflow
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=2.0**20, enabled=mixed)  # the first steps overflow
     workers = {"num_workers": 1, "multiprocessing_context": SWITCHES["workers"]} if "workers" in SWITCHES else {}
     loader = DataLoader(
         Points(), 4, sampler=range(rank, 96, world), pin_memory=True, persistent_workers=bool(workers), **workers
     )
     for features, labels in itertools.islice(endless(loader), 40):
-        with torch.autocast("cpu", torch.float16, enabled=mixed):
+        features, labels = features.to(DEVICE, non_blocking=True), labels.to(DEVICE, non_blocking=True)
+        with torch.autocast(DEVICE, torch.float16, enabled=mixed):
             logits = checkpoint(model, features, use_reentrant=False) if world == 1 else model(features)
             loss = F.cross_entropy(logits, labels)  # fails
         scaler.scale(loss).backward()
