@@ -1,6 +1,5 @@
 """Real asserts, streams and NCCL."""
 
-import subprocess
 import sys
 
 import pytest
@@ -82,9 +81,8 @@ def test_a_model_that_is_too_large_to_copy_every_step(space, script):
 def test_a_spool_on_disk(space, script, tmp_path):
     watch(space, sys.executable, script, "label", env={"LASTGOOD_SPOOL_DIR": str(tmp_path / "disk")})
     incident = space.incident()
-    print(subprocess.run(["df", "-T", tmp_path], capture_output=True, text=True).stdout, incident["weights"])
     assert_names_the_label(incident, script)
-    assert incident["weights"]["state"] != "absent"
+    assert incident["weights"]["state"] == "exact" or "not in shared memory" in incident["weights"]["note"]
 
 
 def test_a_nan_is_caught_although_the_host_ran_ahead(space, script):

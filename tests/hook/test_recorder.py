@@ -228,6 +228,19 @@ def test_rng_states_give_the_same_numbers_again():
         assert reader.read() == state and draw() == first
 
 
+@pytest.mark.parametrize("raw", [True, False])
+def test_a_reader_notices_each_generator_alone(monkeypatch, raw):
+    if not raw:
+        monkeypatch.setattr(rng.torch_private, "raw_generator_state", lambda: None)
+    reader = rng.RngReader()
+    draws = [random.random, lambda: random.gauss(0, 1), numpy.random.rand, numpy.random.randn, lambda: torch.randn(())]
+    for draw in (draw for draw in draws for _ in range(3)):
+        before = reader.read(b"gpu")
+        draw()
+        assert before != reader.read(b"gpu") == rng.RngReader().read(b"gpu")
+    assert sections.unpack(reader.read(b"other"))["cuda"] == b"other"
+
+
 def test_skipped_steps_are_routine_until_the_scale_has_collapsed():
     health, nan = Health(), float("nan")
     overflow = lambda scale: health.fault_in({"loss": 1.0, "gradient_norm": nan, "scale": scale})  # noqa: E731

@@ -84,3 +84,12 @@ def test_a_backward_node_has_the_number_that_its_forward_op_saw():
         != diagnosis_private.storage_id(root)
     )
     assert diagnosis_private.written_arguments(torch.ops.aten.add_.Tensor, (1, 2), {}) == [1]
+
+
+def test_the_generators_raw_bytes_change_with_every_draw():
+    raw = torch_private.raw_generator_state()
+    for dtype in (torch.float32, torch.float64) * 4:  # every other draw only uses up a spare Gaussian
+        before = raw.tobytes()
+        assert raw.tobytes() == before
+        torch.randn((), dtype=dtype)
+        assert raw.tobytes() != before

@@ -7,13 +7,13 @@ import torch
 
 from lastgood.documents import Json
 from lastgood.hook import statistics
-from lastgood.hook.devices import CpuDevice, Device
+from lastgood.hook.devices import Device
+from lastgood.hook.ordinary_batches import MAX_NAME
 from lastgood.hook.torch_private import local_part
 from lastgood.hook.values import CAPACITY
 from lastgood.hook.window import Entry
 
 _RESERVED = ("loss", "gradient_norm", "scale")
-_MAX_NAME = 48
 
 
 class Measures:
@@ -25,8 +25,7 @@ class Measures:
         self.on_device: dict[str, torch.Tensor] = {}
         self.posted: list[str] = []
         self.checks: dict[str, Json] = {}
-        self._device = device
-        self._lags = not isinstance(device, CpuDevice)
+        self.device = device
 
     def _has_room(self, name: str) -> bool:
         extras = (self.on_host.keys() | self.on_device.keys() | {name}) - set(_RESERVED)
@@ -39,7 +38,7 @@ class Measures:
         if isinstance(value, torch.Tensor):
             if (local := local_part(value)) is None or local.is_complex():
                 return
-            if self._device.holds(local):
+            if self.device.holds(local):
                 earlier = self.on_device.get(name)
                 local = local.reshape(()).to(torch.float64, copy=True)  # the script may change its own in place
                 self.on_device[name] = local if earlier is None else torch.where(earlier.isfinite(), local, earlier)
@@ -55,22 +54,13 @@ class Measures:
         if (local := local_part(tensor)) is None or not statistics.has_range(local):
             return
         local = local.detach()
-        if self._device.holds(local) or local.is_cpu:
-            reduce: Any = statistics.device_range if self._device.holds(local) else statistics.host_range
+        if self.device.holds(local) or local.is_cpu:
+            reduce: Any = statistics.device_range if self.device.holds(local) else statistics.host_range
             for part, value in zip(("min", "max", "non_finite"), reduce(local), strict=False):
-                self.put(f"{part}:{name[:_MAX_NAME]}", value)
+                self.put(f"{part}:{name[:MAX_NAME]}", value)
 
     def put_check(self, condition: torch.Tensor | bool, details: Json) -> None:
         name = f"check:{len(self.checks)}"
         if self._has_room(name):
             self.checks[name] = details
             self.put(name, condition.all() if isinstance(condition, torch.Tensor) else float(bool(condition)))
-
-    def put_gradients(self, parameters: list[torch.Tensor]) -> None:
-        if not self._lags and (norm := statistics.ordinary_host_norm(parameters)) is not None:
-            return self.put("gradient_norm", norm)
-        gradients = statistics.gradients(parameters)
-        if self._lags and (chosen := [gradient for gradient in gradients if self._device.holds(gradient)]):
-            self.put("gradient_norm", statistics.device_norm(chosen))
-        elif chosen := [gradient for gradient in gradients if gradient.is_cpu]:
-            self.put("gradient_norm", statistics.host_norm(chosen))

@@ -15,6 +15,7 @@ from lastgood.hook.batch_writer import Destination, plain_indices
 from lastgood.hook.boundary import boundary, warn_once
 from lastgood.hook.confirmer import Confirmer
 from lastgood.hook.ending import describe_error
+from lastgood.hook.gradient_norm import GradientNorm
 from lastgood.hook.intake import Intake
 from lastgood.hook.measures import Measures
 from lastgood.hook.rng import RngReader
@@ -51,7 +52,7 @@ class Recorder(StepTracker):
         self.device: devices.Device = devices.CpuDevice()
         self._start = (cwd, variables)
         self._device_for = device_for
-        self._rng = RngReader()
+        self._rng, self._norm = RngReader(), GradientNorm()
         self._declared = limits.declared_in(settings.limits)
         self._last_epoch = 0
         self._next_chores = self._hook_seconds = 0.0
@@ -217,7 +218,8 @@ class Recorder(StepTracker):
     def gradients_known(self, step: Step) -> None:
         measures: Measures = step.extra
         self._weights.side.finish()
-        measures.put_gradients(self.models.trained())
+        if (norm := self._norm.of(self.models.trained(), measures.device)) is not None:
+            measures.put("gradient_norm", norm)
         if step.scaler and (scale := torch_private.loss_scale(step.scaler())) is not None:
             measures.put("scale", scale)
         if not measures.on_device and not step.optimized and self._confirmer.health.looks_faulty(measures.on_host):
@@ -283,6 +285,7 @@ class Recorder(StepTracker):
         if not self.is_open:
             return
         self.spool.ending.note(exited=True)
+        self._weights.side.close()
         error = self.spool.ending.error
         if self._stopped:
             return

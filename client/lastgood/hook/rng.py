@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lastgood.hook import memory
+from lastgood.hook import memory, torch_private
 from lastgood.spool import sections
 
 _PYTHON = struct.Struct("<625Id")
@@ -31,11 +31,17 @@ class RngReader:
 
     def __init__(self) -> None:
         self._python_generator: Any = random.random.__self__  # type: ignore[attr-defined]
-        self._raw_python = _raw_python_state()
-        self._numpy_generator: Any = None
-        self._raw_numpy: memoryview | None = None
+        self._raw_python, self._raw_torch = _raw_python_state(), torch_private.raw_generator_state()
         self._numpy: tuple[bytes | None, bytes] = (None, b"")
-        self._last: tuple[Any, bytes] = (None, b"")
+        self._packed = b""
+        self._follow_numpy(None)
+
+    def _follow_numpy(self, generator: Any) -> None:
+        self._numpy_generator, self._raw_numpy = generator, memoryview(b"")
+        if type(generator).__name__ == "MT19937":
+            self._raw_numpy = memory.view(generator.ctypes.state_address, _MT19937_BYTES)
+        self._raw = [raw for raw in (self._raw_python, self._raw_torch, self._raw_numpy) if raw]
+        self._seen: object = None
 
     def _python_state(self) -> bytes:
         spare = self._python_generator.gauss_next
@@ -45,26 +51,24 @@ class RngReader:
         return b"".join((self._raw_python[4:], self._raw_python[:4], tail))
 
     def _numpy_state(self) -> bytes:
-        module: Any = sys.modules.get("numpy.random")
-        generator = module.get_bit_generator() if hasattr(module, "get_bit_generator") else None
-        if generator is not self._numpy_generator:
-            self._numpy_generator, self._raw_numpy = generator, None
-            if type(generator).__name__ == "MT19937":
-                self._raw_numpy = memory.view(self._numpy_generator.ctypes.state_address, _MT19937_BYTES)
-        if self._raw_numpy is None:
-            return b""
         if (raw := self._raw_numpy.tobytes()) != self._numpy[0]:
-            _, key, position, has_spare, spare = module.get_state()
-            # A spare Gaussian is used up without a change to the raw state.
-            self._numpy = None if has_spare else raw, key.tobytes() + _NUMPY_TAIL.pack(position, has_spare, spare)
+            self._numpy = raw, b""
+            if raw:
+                _, key, position, has_spare, spare = sys.modules["numpy.random"].get_state()
+                # A spare Gaussian is used up without a change to the raw state.
+                self._numpy = None if has_spare else raw, key.tobytes() + _NUMPY_TAIL.pack(position, has_spare, spare)
         return self._numpy[1]
 
     def read(self, device_state: bytes = b"") -> bytes:
-        state = torch.default_generator.get_state()
-        states = self._python_state(), self._numpy_state(), memory.copy(state.data_ptr(), state.nbytes), device_state
-        if states != self._last[0]:
-            self._last = states, sections.pack(dict(zip(("python", "numpy", "torch", "cuda"), states, strict=True)))
-        return self._last[1]
+        find = getattr(sys.modules.get("numpy.random"), "get_bit_generator", None)
+        if (generator := find and find()) is not self._numpy_generator:
+            self._follow_numpy(generator)
+        if (seen := (b"".join(self._raw), self._python_generator.gauss_next)) != self._seen:
+            state = torch.default_generator.get_state()
+            states = {"python": self._python_state(), "numpy": self._numpy_state()}
+            self._packed = sections.pack({**states, "torch": memory.view(state.data_ptr(), state.nbytes)})
+            self._seen = seen if self._raw_python and self._raw_torch and self._numpy[0] is not None else None
+        return self._packed + sections.pack({"cuda": device_state}) if device_state else self._packed
 
 
 def restore(states: dict[str, bytes]) -> None:

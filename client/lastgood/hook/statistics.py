@@ -1,22 +1,18 @@
 """Reductions of tensors. They return tensors, so that the caller decides whether reading them may wait."""
 
 import math
-import operator
 from collections.abc import Iterable
 
 import torch
 
 from lastgood.hook import torch_private
-from lastgood.hook.torch_private import foreach_norm, local_part
+from lastgood.hook.torch_private import local_part
 
 _SMALL_BYTES = 64 << 20
 REDUCIBLE = frozenset(
     {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int16}
     | {torch.int8, torch.uint8, torch.bool}
 )
-_gradient = operator.attrgetter("grad")
-_kind = operator.attrgetter("__class__", "layout", "is_cpu", "is_nested", "dtype")
-_ORDINARY = {(torch.Tensor, torch.strided, True, False, torch.float32)}
 
 
 def has_range(tensor: torch.Tensor) -> bool:
@@ -50,37 +46,6 @@ def gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         elif gradient.is_sparse:
             found.append(torch_private.sparse_values(gradient))
     return found
-
-
-def _norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Accumulated so that finite float16 values do not overflow."""
-    groups: dict[torch.dtype, list[torch.Tensor]] = {}
-    for tensor in tensors:
-        groups.setdefault(tensor.dtype, []).append(tensor)
-    norms: list[torch.Tensor] = []
-    for dtype, group in groups.items():
-        narrow = dtype is torch.float16 or dtype is torch.bfloat16
-        norms += foreach_norm(group, 2, dtype=torch.float32) if narrow else foreach_norm(group)
-    return norms
-
-
-def device_norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.linalg.vector_norm(torch.stack(_norms(tensors)))
-
-
-def host_norm(tensors: list[torch.Tensor]) -> float:
-    norm = math.hypot(*map(torch.Tensor.item, _norms(tensors)))
-    overflowed = norm - norm != 0 and all_finite(tensors)  # only the sum of squares did
-    return torch.finfo(torch.float32).max if overflowed else norm
-
-
-def ordinary_host_norm(parameters: Iterable[torch.Tensor]) -> float | None:
-    """A short cut to the norm of the gradients. None unless all are dense float32 on the CPU, and it is finite."""
-    found = [gradient for gradient in map(_gradient, parameters) if gradient is not None]
-    if set(map(_kind, found)) != _ORDINARY:
-        return None
-    norm = math.hypot(*map(torch.Tensor.item, foreach_norm(found)))
-    return norm if math.isfinite(norm) else None
 
 
 def all_finite(tensors: Iterable[torch.Tensor]) -> bool:

@@ -1,11 +1,14 @@
 """The private torch APIs that the hook uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
+import struct
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.utils.data import _utils, dataloader
+
+from lastgood.hook import memory
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
@@ -26,6 +29,8 @@ pin_memory: Any = _utils.pin_memory.pin_memory
 _is_jit_tracing = _C._is_tracing
 _is_transformed = _C._are_functorch_transforms_active
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
+_GENERATOR_HEAD_BYTES = 256
+_TWISTER = struct.Struct("=Q12x624I4x24x")  # the seed, the position, the words, and the spare Gaussians
 
 
 def never_compile(function: Callable[..., Any]) -> Any:
@@ -55,6 +60,11 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor if tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested) else None
 
 
+def by_device_and_type(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+    groups = _C._group_tensors_by_device_and_dtype([tensors], False) if tensors else {}
+    return [lists[0] for lists, _ in groups.values()]
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "_local_tensor") or getattr(tensor, "_is_flat_param", False) or hasattr(tensor, "ds_id")
 
@@ -81,6 +91,17 @@ def set_loss_scale(scaler: Any, scale: float) -> None:
         scaler._init_scale = scale
     else:
         scaler._scale.fill_(scale)
+
+
+def raw_generator_state() -> memoryview | None:
+    """Bytes that change whenever the global CPU generator does, if a probe has them where torch always has."""
+    probe, seed = torch.Generator("cpu"), 0x1A57600D1A57600D
+    start = memory.view(probe.manual_seed(seed)._cdata, _GENERATOR_HEAD_BYTES).tobytes().find(struct.pack("=Q", seed))
+    state = probe.get_state()
+    words = struct.unpack_from("=624Q", memory.view(state.data_ptr(), state.nbytes), 24)
+    if start < 0 or _TWISTER.unpack(memory.view(probe._cdata + start, _TWISTER.size)) != (seed, *words):
+        return None
+    return memory.view(torch.default_generator._cdata + start, _TWISTER.size)
 
 
 def push_only_function_mode(mode: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from lastgood import documents
 from lastgood.hook.models import Weight
+from lastgood.hook.ordinary_batches import dtype_name
 from lastgood.hook.pages import Pages, aligned
 from lastgood.spool.layout import WEIGHTS, WEIGHTS_HEADER, WEIGHTS_LAYOUT
 
@@ -37,7 +38,7 @@ class Slots:
         tensors = [
             {
                 **{"name": weight.name, "alias": weight.alias, "buffer": weight.is_buffer, "offset": offset},
-                **{"dtype": str(view.dtype)[6:], "shape": list(view.shape), "size": view.nbytes},
+                **{"dtype": dtype_name(view.dtype), "shape": list(view.shape), "size": view.nbytes},
             }
             for offset, weight, view in zip(offsets, weights, self.views[0], strict=True)
         ]

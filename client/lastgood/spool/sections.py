@@ -1,12 +1,17 @@
 """Named byte strings packed into one: the form in which RNG states travel."""
 
 import struct
+from collections.abc import Mapping
 
 _HEAD = struct.Struct("<8sI")
 
 
-def pack(sections: dict[str, bytes]) -> bytes:
-    return b"".join(_HEAD.pack(name.encode(), len(data)) + data for name, data in sections.items())
+def pack(sections: Mapping[str, bytes | memoryview]) -> bytes:
+    """Two packs of different names can be joined into one."""
+    parts: list[bytes | memoryview] = []
+    for name, data in sections.items():
+        parts += _HEAD.pack(name.encode(), len(data)), data
+    return b"".join(parts)
 
 
 def unpack(packed: bytes) -> dict[str, bytes]:

@@ -11,6 +11,7 @@ from lastgood.asserts.families import NON_FINITE, OTHER_ASSERT
 from lastgood.documents import Json
 from lastgood.hook import statistics
 from lastgood.hook.batch_writer import as_tensor
+from lastgood.hook.ordinary_batches import MAX_NAME
 from lastgood.hook.structure import ROOT, key_path
 
 DECLARED = "declared"
@@ -139,7 +140,7 @@ def screen(
     breaches = []
     for position, (path, leaf) in enumerate(leaves.items()):
         tensor, known = None, measured[position] if position < len(measured) else ()
-        if len(known) < 6 or known[0] != path[:48]:
+        if len(known) < 6 or known[0] != path[:MAX_NAME]:
             tensor = as_tensor(leaf)
             if tensor is None or not tensor.is_cpu or not statistics.has_range(tensor):
                 continue

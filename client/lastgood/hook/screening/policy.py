@@ -15,6 +15,7 @@ from lastgood.errors import BadBatchError, LastgoodError
 from lastgood.hook import datasets, rows
 from lastgood.hook.batch_writer import Written
 from lastgood.hook.boundary import warn_once, write_line
+from lastgood.hook.ordinary_batches import MAX_NAME
 from lastgood.hook.screening import limits, quarantine
 from lastgood.hook.screening.learning import Knowledge, Learning, Lesson
 from lastgood.hook.screening.limits import Breach, Limit
@@ -82,7 +83,7 @@ class Screening:
             breaches = written.screened[1]
         else:
             on_host = (
-                {k: v for k, v in arrival.leaves.items() if k[:48] not in written.on_device}
+                {k: v for k, v in arrival.leaves.items() if k[:MAX_NAME] not in written.on_device}
                 if written.on_device
                 else arrival.leaves
             )
