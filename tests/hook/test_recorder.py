@@ -225,11 +225,12 @@ def test_rng_states_give_the_same_numbers_again():
         state = reader.read()
         first = draw()
         rng.restore(sections.unpack(state))
-        assert reader.read() == state and draw() == first
+        assert sections.unpack(reader.read()) == sections.unpack(state) and draw() == first
 
 
 @pytest.mark.parametrize("raw", [True, False])
 def test_a_reader_notices_each_generator_alone(monkeypatch, raw):
+    live = rng.RngReader()
     if not raw:
         monkeypatch.setattr(rng.torch_private, "raw_generator_state", lambda: None)
     reader = rng.RngReader()
@@ -237,7 +238,7 @@ def test_a_reader_notices_each_generator_alone(monkeypatch, raw):
     for draw in (draw for draw in draws for _ in range(3)):
         before = reader.read(b"gpu")
         draw()
-        assert before != reader.read(b"gpu") == rng.RngReader().read(b"gpu")
+        assert sections.unpack(before) != sections.unpack(reader.read(b"gpu")) == sections.unpack(live.read(b"gpu"))
     assert sections.unpack(reader.read(b"other"))["cuda"] == b"other"
 
 

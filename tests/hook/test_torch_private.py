@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from lastgood.hook import torch_private
 from lastgood.replay.diagnosis import torch_private as diagnosis_private
+from lastgood.spool import sections
 
 
 def test_the_loader_still_has_the_parts_that_are_tapped():
@@ -86,10 +87,8 @@ def test_a_backward_node_has_the_number_that_its_forward_op_saw():
     assert diagnosis_private.written_arguments(torch.ops.aten.add_.Tensor, (1, 2), {}) == [1]
 
 
-def test_the_generators_raw_bytes_change_with_every_draw():
+def test_the_generators_raw_bytes_give_its_state():
     raw = torch_private.raw_generator_state()
-    for dtype in (torch.float32, torch.float64) * 4:  # every other draw only uses up a spare Gaussian
-        before = raw.tobytes()
-        assert raw.tobytes() == before
-        torch.randn((), dtype=dtype)
-        assert raw.tobytes() != before
+    for size in (1, 1, 1, 700, 1, 0):  # a lone draw makes a spare Gaussian, or uses it up
+        torch.randn(size) if size else torch.manual_seed(1)
+        assert sections.torch_state(raw) == torch.get_rng_state().numpy().tobytes()

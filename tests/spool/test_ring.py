@@ -38,7 +38,7 @@ def test_a_truncated_or_missing_ring_holds_nothing(tmp_path):
 
 
 def test_cut_sections_give_only_the_whole_ones():
-    packed = sections.pack({"torch": b"abc", "numpy": b"defg"})
+    packed = sections.pack("torch", b"abc") + sections.pack("numpy", b"defg")
     assert [len(sections.unpack(packed[:end])) for end in (0, 14, 15, len(packed) - 1, len(packed))] == [0, 0, 1, 1, 2]
 
 

@@ -1,6 +1,6 @@
 """The private torch APIs that the hook uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
-import struct
+import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import _utils, dataloader
 
 from lastgood.hook import memory
+from lastgood.spool import sections
 
 _C: Any = torch._C
 _eval_frame = _C._dynamo.eval_frame
@@ -30,7 +31,6 @@ _is_jit_tracing = _C._is_tracing
 _is_transformed = _C._are_functorch_transforms_active
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
 _GENERATOR_HEAD_BYTES = 256
-_TWISTER = struct.Struct("=Q12x624I4x24x")  # the seed, the position, the words, and the spare Gaussians
 
 
 def never_compile(function: Callable[..., Any]) -> Any:
@@ -93,15 +93,20 @@ def set_loss_scale(scaler: Any, scale: float) -> None:
         scaler._scale.fill_(scale)
 
 
+@functools.cache
 def raw_generator_state() -> memoryview | None:
-    """Bytes that change whenever the global CPU generator does, if a probe has them where torch always has."""
-    probe, seed = torch.Generator("cpu"), 0x1A57600D1A57600D
-    start = memory.view(probe.manual_seed(seed)._cdata, _GENERATOR_HEAD_BYTES).tobytes().find(struct.pack("=Q", seed))
-    state = probe.get_state()
-    words = struct.unpack_from("=624Q", memory.view(state.data_ptr(), state.nbytes), 24)
-    if start < 0 or _TWISTER.unpack(memory.view(probe._cdata + start, _TWISTER.size)) != (seed, *words):
+    """The global CPU generator's own bytes, if a probe shows that `sections.torch_state` reads them right."""
+    probe, default = _C.Generator("cpu"), _C.default_generator
+    seed, size = 0x1A57600D1A57600D, sections.RAW_TWISTER.size
+    state = sections.TORCH_STATE.pack(seed, 600, True, 25, *range(624), 0.25, True, 0.5, True)
+    try:
+        probe.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    except RuntimeError:
         return None
-    return memory.view(torch.default_generator._cdata + start, _TWISTER.size)
+    start = memory.view(probe._cdata, _GENERATOR_HEAD_BYTES).tobytes().find(state[:8])
+    if start < 0 or sections.torch_state(memory.view(probe._cdata + start, size)) != state:
+        return None
+    return memory.view(default._cdata + start, size)
 
 
 def push_only_function_mode(mode: Any) -> bool:

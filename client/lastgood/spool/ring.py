@@ -13,14 +13,15 @@ from lastgood.spool.records import is_well_formed
 
 _WORD = struct.Struct("<Q")
 _HEAD = struct.Struct("<QI")  # the commit word, which is the record's number, and its length
+_POPULATE = getattr(mmap, "MAP_POPULATE", 0)  # or each of the first thousand steps pays for page faults
 
 
-def create_mapped(path: Path, size: int) -> mmap.mmap:
+def create_mapped(path: Path, size: int, *, resident: bool = False) -> mmap.mmap:
     """Reserve the pages first: on a full tmpfs a write to an unreserved page is a SIGBUS."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.posix_fallocate(descriptor, 0, size)
-        return mmap.mmap(descriptor, size)
+        return mmap.mmap(descriptor, size, mmap.MAP_SHARED | (_POPULATE if resident else 0))
     except OSError:
         path.unlink()
         raise
@@ -41,7 +42,7 @@ class RingWriter:
     def __init__(self, folder: Path, name: str) -> None:
         self._slots, self._slot_size = RINGS[name]
         self.capacity = self._slot_size - _HEAD.size
-        self._pages = create_mapped(folder / name, self._slots * self._slot_size)
+        self._pages = create_mapped(folder / name, self._slots * self._slot_size, resident=True)
         self.last = 0
 
     def put(self, number: int, data: bytes) -> bool:
