@@ -37,6 +37,13 @@ class Trainer:
         print(count, file=self.process.stdin, flush=True)
         return {key: value / count for key, value in json.loads(self.process.stdout.readline()).items()}
 
+    def settle(self) -> None:
+        """Room for large weights is made only once the run is old enough. The figures are for the time after that."""
+        deadline = time.monotonic() + 120
+        while not self.steps(1)["keeps_weights"]:
+            if time.monotonic() > deadline:
+                raise RuntimeError("lastgood keeps no weights here, which would flatter it; see `lastgood doctor`")
+
 
 @contextlib.contextmanager
 def trainers(workload: str, variants: list[str], variables: dict[str, str]) -> Iterator[dict[str, Trainer]]:
@@ -55,6 +62,8 @@ def take_turns(
     with scratch() as (_, variables), trainers(workload, variants, variables) as running:
         for trainer in running.values():
             trainer.steps(warm_up)
+        if WATCHED in running:
+            running[WATCHED].settle()
         times: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
         for _ in range(rounds):
             for variant in order.sample(variants, len(variants)):

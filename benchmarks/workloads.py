@@ -43,18 +43,19 @@ class Corner(nn.Linear):
 
 
 def cnn() -> tuple[nn.Module, Any]:
-    widths, batch_size = ((3, 576, 1152, 2304), 256) if ON_GPU else ((3, 24, 48, 96), 32)
+    widths, batch_size = ((3, 512, 1024, 2048), 256) if ON_GPU else ((3, 24, 48, 96), 32)
     blocks = [
         nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
         for before, after in itertools.pairwise(widths)
     ]
     model = nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10))
     data = TensorDataset(torch.randn(16 * batch_size, 3, 64, 64), torch.randint(10, (16 * batch_size,)))
-    return model, DataLoader(data, batch_size=batch_size, shuffle=True)
+    workers: Any = {"num_workers": 2, "pin_memory": True, "persistent_workers": True} if ON_GPU else {}
+    return model, DataLoader(data, batch_size=batch_size, shuffle=True, **workers)
 
 
 def lm() -> tuple[nn.Module, Any]:
-    width, length, batch_size = (1024, 512, 24) if ON_GPU else (128, 64, 8)
+    width, length, batch_size = (512, 512, 64) if ON_GPU else (128, 64, 8)
     text = torch.randint(6_000, (4096, length + 1))
     loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=batch_size, shuffle=True)
     return LanguageModel(6_000, width), loader
@@ -101,6 +102,11 @@ def hook_seconds() -> float:
     return module.boundary.seconds if module else 0.0
 
 
+def keeps_weights() -> bool:
+    module = sys.modules.get("lastgood.hook.boundary")
+    return bool(module and (module.boundary.listener.spool.folder / "weights").exists())
+
+
 def main(workload: str, variant: str, folder: Path) -> None:
     torch.manual_seed(0)
     model, loader = {"cnn": cnn, "lm": lm, "tiny": tiny, "large": large}[workload]()
@@ -118,7 +124,8 @@ def main(workload: str, variant: str, folder: Path) -> None:
             optimizer.step()
         if ON_GPU:
             torch.cuda.synchronize()
-        print(json.dumps({"seconds": time.perf_counter() - started, "hook": hook_seconds() - in_hook}), flush=True)
+        times = {"seconds": time.perf_counter() - started, "hook": hook_seconds() - in_hook}
+        print(json.dumps({**times, "keeps_weights": keeps_weights()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import json
 import os
 import random
 import signal
@@ -10,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lastgood.bundle.writer import BundleWriter
-from lastgood.hook import rng, structure, weights
+from lastgood.hook import batch_writer, ordinary_batches, rng, structure, weights
 from lastgood.hook.boundary import boundary
 from lastgood.hook.health import Health
 from lastgood.redaction import Redactor
@@ -60,6 +61,29 @@ def test_a_batch_comes_back_with_its_classes_and_values(rig, name):
     for path, leaf in before.leaves.items():
         assert type(after.leaves[path]) is type(leaf) and after.leaves[path].dtype == leaf.dtype
         assert after.leaves[path].tolist() == leaf.tolist()
+
+
+@pytest.mark.parametrize(
+    "container", [list, tuple, lambda tensors: dict(zip(("x", 'a "b"', "y" * 60), tensors, strict=True))]
+)
+def test_the_short_cuts_for_ordinary_batches_record_what_the_long_way_does(container, monkeypatch):
+    batch = container([torch.tensor([[0.5, float("inf")]]), torch.arange(3), torch.tensor(True)])
+
+    def write():
+        files = []
+
+        def keep(_spool, _prefix, header, blobs, size):
+            files.append((json.dumps(header), b"".join(blobs), size))
+            return "file", size
+
+        where = batch_writer.Destination("", "", 1000, True, "")
+        return batch_writer.write_batch(batch, structure.take_apart(batch), where, [7], b"rng", write=keep), files
+
+    assert structure._take_flat_apart(batch) and ordinary_batches.describe(structure.take_apart(batch).leaves)
+    short = write()
+    monkeypatch.setattr(structure, "_take_flat_apart", lambda _batch: None)
+    monkeypatch.setattr(ordinary_batches, "describe", lambda _leaves: None)
+    assert short == write()
 
 
 def test_a_batch_is_kept_as_it_was_before_the_script_changed_it(rig):

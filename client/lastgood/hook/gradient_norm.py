@@ -10,22 +10,12 @@ from lastgood.hook.devices import Device
 from lastgood.hook.torch_private import by_device_and_type, foreach_norm
 
 _NARROW = (torch.float16, torch.bfloat16)
-_SHORT = 4096
 _gradient = operator.attrgetter("grad")
 
 
 def _norms(group: list[torch.Tensor]) -> list[torch.Tensor]:
     """Accumulated so that finite float16 values do not overflow."""
     return foreach_norm(group, 2, dtype=torch.float32) if group[0].dtype in _NARROW else foreach_norm(group)
-
-
-def _with_short_ones_joined(group: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The CPU takes a list one tensor at a time, and for a bias the call costs more than the sum."""
-    short: list[torch.Tensor] = []
-    others: list[torch.Tensor] = []
-    for tensor in group:
-        (short if tensor.dim() == 1 and tensor.numel() <= _SHORT else others).append(tensor)
-    return [*others, torch.cat(short)] if len(short) > 4 else group
 
 
 def _norm_of(gradients: list[torch.Tensor], device: Device) -> torch.Tensor | float | None:
@@ -37,7 +27,7 @@ def _norm_of(gradients: list[torch.Tensor], device: Device) -> torch.Tensor | fl
         return torch.linalg.vector_norm(torch.stack(norms))
     groups = [group for group in groups if group[0].is_cpu]
     for group in groups:
-        norms += _norms(_with_short_ones_joined(group))
+        norms += _norms(group)
     norm = math.hypot(*map(torch.Tensor.item, norms))
     if not math.isfinite(norm) and all(map(statistics.all_finite, groups)):
         return torch.finfo(torch.float32).max  # only the sum of squares overflowed

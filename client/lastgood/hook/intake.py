@@ -90,9 +90,9 @@ class Intake:
     def store(self, pass_: Pass, written: Written, wait: float) -> Stored:
         if written.problem:
             warn_once("budget", f"recording less than a whole batch: {written.problem}")
-        source = pass_.source
+        source, key = pass_.source, pass_.source.key[:200]
         record = {
-            "source": source.key[:200],
+            "source": key,
             "kind": source.kind,
             "ordinal": source.ordinal,
             "pass": pass_.number,
@@ -102,4 +102,4 @@ class Intake:
             "fields": written.fields,
         }
         self.reserved = max(self.reserved, written.size * (MIN_STEPS + pass_.extra.ahead + _SPARE_BATCHES))
-        return self.window.store(Stored(record, source.key[:200], written.size, written.on_device))
+        return self.window.store(Stored(record, key, written.size, written.on_device))

@@ -2,11 +2,14 @@
 
 import weakref
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from lastgood.hook import torch_private
+
+if TYPE_CHECKING:
+    from lastgood.hook.host_weights import HostWeights
 
 
 class Weight(NamedTuple):
@@ -36,7 +39,7 @@ class Models:
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
         self._counts: Counter[str] = Counter()
         self._weights: list[Weight] | None = None
-        self.attachment: Any = None  # whatever a listener made of `weights`; it goes when they do
+        self.on_host: HostWeights | None = None  # it holds the tensors of `weights`, so it must go when they do
 
     def see(self, module: torch.nn.Module) -> str | None:
         """Note a module that the script called itself, and return its name if it has parameters."""
@@ -79,7 +82,7 @@ class Models:
 
     def refresh(self) -> None:
         """Look again for layers that were added or replaced."""
-        self._weights = self.attachment = None
+        self._weights = self.on_host = None
 
     def optimizers(self) -> dict[int, torch.optim.Optimizer]:
         return {number: alive for number, reference in list(self._optimizers.items()) if (alive := reference())}

@@ -76,7 +76,7 @@ class WeightKeeper:
         self._models.refresh()
 
     def give_up(self, reason: str) -> None:
-        self._chosen, self._models.attachment = [], None
+        self._chosen, self._models.on_host = [], None
         if self._slots is None or self._remove_slots():
             documents.write(self._spool / WEIGHTS_LAYOUT, {"absent": reason})
 
@@ -123,21 +123,21 @@ class WeightKeeper:
             self._refreshed = now
         if self.bytes_held > room + WEIGHTS_HEADER:
             self.give_up("they are over the spool's budget")
-        host: HostWeights | None = self._models.attachment
+        host = self._models.on_host
         if host and self._slots and host.are_current():
             sources = host.aliases
         else:
             if not (weights := self._fit_slots(device, room, at_fault)):
                 return
             on_host = isinstance(device, CpuDevice) and all(weight.tensor.is_cpu for weight in weights)
-            host = self._models.attachment = HostWeights(weights) if on_host else None
+            host = self._models.on_host = HostWeights(weights) if on_host else None
             sources = host.aliases if host else [weight.tensor.data for weight in weights]
         if self._slots and (slot := self._slots.free_slot(confirmed)) is not None:
             self._copy(self._slots, slot, sources, host, step + at_fault / 2, device)
 
     def _fit_slots(self, device: Device, room: int, forced: bool) -> list[Weight]:
         """The weights to copy; none unless the slots have their shapes."""
-        self._models.attachment = None
+        self._models.on_host = None
         everything = self._models.weights()
         if self._seen != self._models.revision:
             self._choose(everything, device, room)

@@ -47,7 +47,7 @@ class FrozenWatch:
         self._was_stopped = False
 
     def feels_pulse(self) -> bool:
-        """A tenth of the cost of `look`."""
+        """One system call, where `look` reads two files."""
         try:
             is_recent = abs(time.time() - os.stat(self._pulse).st_mtime) < _PULSE_SECONDS
         except OSError:
