@@ -3,6 +3,7 @@
 import json
 import re
 
+import pytest
 from safetensors.numpy import load_file
 
 from lastgood import quarantine_file
@@ -87,6 +88,14 @@ def test_skip_keeps_two_ranks_in_step_and_a_later_run_leaves_the_samples_out(spa
     changed = space.run(script, flags=flags, env={"COUNT": "50"})
     assert "which has changed" in changed.stderr
     assert changed.returncode == 1 and "3 different samples, over the budget of 2" in changed.stderr
+
+
+@pytest.mark.parametrize("options", ["", ", num_workers=1, persistent_workers=True"])
+def test_skip_and_the_quarantine_work_on_a_loader_that_no_variable_holds(space, options):
+    script = space.write(SCRIPT.replace("in loader:", f"in DataLoader(data, batch_size=4{options}):"))
+    for flags in (["--on-fault", "skip"], []):
+        result = space.run(script, flags=[*flags, "--quarantine", space.cwd / "bad.txt"])
+        assert (result.returncode, result.stdout) == (0, "finite True, bad samples seen []\n"), result.stderr
 
 
 def test_stop_ends_a_run_that_has_gone_nan_before_the_optimizer_spreads_it(space):

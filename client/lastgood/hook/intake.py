@@ -16,6 +16,7 @@ from lastgood.hook.screening.quarantine import substitute
 from lastgood.hook.sources import LOADER, Pass, length_of, loader_key
 from lastgood.hook.spool_writer import SpoolWriter
 from lastgood.hook.structure import Parts
+from lastgood.hook.torch_private import LoaderParts
 from lastgood.hook.window import MIN_STEPS, Stored, Window
 
 _ARENA_BYTES = 256 << 20
@@ -29,6 +30,13 @@ class PassNotes:
     has_indices: bool = True
     loader: Callable[[], Any] = lambda: None  # a weak reference
     quarantined: set[int] = field(default_factory=set)
+
+    def outlive_loader(self, iterator: Any) -> None:
+        """In `for batch in DataLoader(...)`, the loader is freed before its first batch."""
+        reference = self.loader
+        iterator._lastgood_parts = parts = LoaderParts(reference())
+        fallback = weakref.ref(parts)
+        self.loader = lambda: fallback() if (loader := reference()) is None else loader
 
     def without_quarantined(self, indices: Any, salt: int) -> Any:
         size = length_of(self.loader().dataset) or 1

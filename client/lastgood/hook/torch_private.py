@@ -161,5 +161,13 @@ def fetcher_of(loader: Any) -> Any:
     )
 
 
+class LoaderParts:
+    """What `fetcher_of` needs. An iterator holds the same parts, but not the loader that they came from."""
+
+    def __init__(self, loader: Any) -> None:
+        self.dataset, self.collate_fn, self.drop_last = loader.dataset, loader.collate_fn, loader.drop_last
+        self._dataset_kind, self._auto_collation = loader._dataset_kind, loader._auto_collation
+
+
 def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
