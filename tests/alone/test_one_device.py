@@ -30,6 +30,7 @@ HARD_CODED = """
     stream = torch.cuda.Stream(3)
     begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     begin.record()
+    torch.cuda.set_sync_debug_mode("error"), torch.cuda._sleep(10)
     for batch in torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=8, pin_memory=True):
         with torch.cuda.device(3), torch.cuda.stream(stream):
             batch = batch.pin_memory().cuda(non_blocking=True)

@@ -28,6 +28,7 @@ _DO_NOTHING = (
     "synchronize",
     "init",
     "ipc_collect",
+    "_sleep",
     "set_rng_state",
     "set_rng_state_all",
     "reset_peak_memory_stats",

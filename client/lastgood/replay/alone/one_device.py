@@ -23,7 +23,10 @@ def use_one_device(recorded_index: int | None, device_count: int, target: str) -
     """
     if target not in ("cuda", "cpu"):
         raise ValueError(f"unknown replay device {target!r}: choose cuda or cpu")
-    if recorded_index is None or (target == "cuda" and recorded_index == 0 and device_count <= 1):
+    if recorded_index is None:
+        return
+    torch.cuda.set_sync_debug_mode = lambda debug_mode: None  # a replay waits for the device all the time
+    if target == "cuda" and recorded_index == 0 and device_count <= 1:
         return
     place_tensors(target)
     _report_count(max(device_count, recorded_index + 1), target)

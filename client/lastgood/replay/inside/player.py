@@ -253,7 +253,7 @@ class Player(StepTracker):
         described = describe_error(error)
         if described["on_device"]:
             self.script_failed(self._last_cue, described, error)
-        self.finish(problem=f"lastgood's own error: {described['traceback']}")
+        self.finish(problem=f"lastgood's own error: {error!r:.300}\n{described['traceback']}")
 
     def progress(self, message: str) -> None:
         documents.write(self.folder / exchange.PROGRESS, {"message": message})
