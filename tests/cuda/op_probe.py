@@ -12,6 +12,7 @@ import warnings
 
 import torch
 
+from lastgood.asserts.families import UNKNOWN_ASSERT
 from lastgood.asserts.logs import scan_stream
 from tests.preconditions import calls
 
@@ -24,6 +25,9 @@ FLOATS = {
     "high": [[1.0, 0.5, 0.5, 0.5], [1.001, 0.5, 0.5, 0.5], [math.nan, 0.5, 0.5, 0.5]],
     "low": [[0.0, 0.5, 0.5, 0.5], [-0.001, 0.5, 0.5, 0.5]],
 }
+
+NAMELESS = ("index_put accumulate", "_assert_async")  # their assert has no text, so only a replay tells the family
+UNCHECKED = ("embedding_renorm",) if torch.__version__ < "2.14" else ()  # the kernel has no assert yet
 
 
 def cuda_error(call, values):
@@ -43,7 +47,7 @@ def disagreement(name, side):
     for values in operands[side]:
         violations = calls.guarded(call, torch.tensor(values))
         torch.cuda.synchronize()
-        if violations and not violations[0].fails_on_cuda:
+        if violations and (name in UNCHECKED or not violations[0].fails_on_cuda):
             continue  # the kernel would touch memory that is not its own
         error = cuda_error(call, values)
         if bool(violations) != bool(error):
@@ -52,13 +56,15 @@ def disagreement(name, side):
             with open("/proc/self/fd/2", "rb") as stderr:
                 log = stderr.read() + error.encode()
             family = scan_stream(io.BytesIO(log)).family
-            return None if family == violations[0].family else f"{values}: its log is read as {family}: {log[:700]}"
+            wanted = UNKNOWN_ASSERT if name in NAMELESS else violations[0].family
+            return None if family == wanted else f"{values}: its log is read as {family}: {log[:700]}"
     return None
 
 
 def probe(name, side):
     warnings.simplefilter("ignore")
     with tempfile.NamedTemporaryFile() as stderr:
+        os.dup2(stderr.fileno(), 1)  # some kernels print their values there
         os.dup2(stderr.fileno(), 2)
         try:
             found = disagreement(name, side)

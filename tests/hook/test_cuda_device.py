@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lastgood.hook import devices
 from lastgood.hook.devices import CudaDevice
 
 
@@ -64,11 +65,19 @@ def test_every_copy_is_asynchronous(monkeypatch):
     monkeypatch.setattr(
         torch.Tensor, "copy_", lambda t, s, non_blocking=False: modes.append(non_blocking) or copy(t, s)
     )
+    monkeypatch.setattr(devices, "foreach_copy", lambda ts, ss, **mode: ts[0].copy_(ss[0], **mode))
     device, target, words = CudaDevice(HERE, Runtime()), torch.zeros(2), torch.zeros(3, dtype=torch.float64)
     device.copy([target], [torch.ones(2)])
     device.commit(words, 1, 2**40 + 0.5)
     assert modes == [True, True]
     assert (target.tolist(), words.tolist()) == ([1, 1], [0, 2**40 + 0.5, 0])
+
+
+def test_a_commit_word_is_the_value_given_whatever_came_before():
+    device, words = CudaDevice(HERE, Runtime()), torch.zeros(2, dtype=torch.float64)
+    for value in (*range(1, 200), 199.5, 200, 150, 4096, 201, 2**52):
+        device.commit(words, 1, value)
+        assert words.tolist() == [0, value]
 
 
 @pytest.mark.parametrize(("name", "uuid"), [("H100", "GPU-6f1c"), ("H100 MIG 1g.10gb", "MIG-6f1c")])

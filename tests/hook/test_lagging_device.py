@@ -1,9 +1,12 @@
 """The hook against a device that runs behind the host and then faults."""
 
+import math
+
 import pytest
 import torch
 
 from lastgood.hook.boundary import boundary
+from lastgood.relay.evidence import step_at_fault
 from lastgood.spool.reader import SpoolReader
 from tests.support.lagging_device import ERROR, LaggingDevice
 
@@ -18,7 +21,7 @@ def test_the_double_notices_a_wait(device):
     assert device.offences == ["waited for the device in Tensor.item"]
 
 
-@pytest.mark.parametrize("lag", [1, 3, 20])
+@pytest.mark.parametrize("lag", [1, 3, 20, 50])
 def test_the_failing_step_survives_however_far_the_host_ran_ahead(rig, device, lag):
     job = rig(device)
     for number in range(1, 31 + lag):
@@ -37,14 +40,43 @@ def test_the_failing_step_survives_however_far_the_host_ran_ahead(rig, device, l
             job.tensors(bundle, steps[number]["batches"][0])["batch[1]"], torch.full((3,), float(number))
         )
     snapshots = bundle.recording["weights"]["snapshots"]
-    assert snapshots and max(snapshot["step"] for snapshot in snapshots) <= 30
-    if lag <= 3:
-        assert snapshots[-1]["step"] == 30
+    assert snapshots[-1]["step"] == 30
     for snapshot in snapshots:
         kept = job.tensors(bundle, snapshot)
         assert all(
             torch.equal(kept[f"Sequential#0.{name}"], value) for name, value in job.weights[snapshot["step"]].items()
         )
+
+
+@pytest.mark.parametrize(
+    ("ending", "step"),
+    [
+        ({"how": "fatal_signal"}, 10),
+        ({"how": "error", "error": {"on_device": True}}, 10),
+        ({"how": "error", "error": {"on_device": False}}, 40),
+        ({"how": "killed"}, 40),
+        ({"how": "out_of_memory"}, 40),
+    ],
+)
+def test_a_fault_is_put_in_the_step_of_the_side_that_had_it(rig, device, ending, step):
+    job = rig(device)
+    for number in range(1, 41):
+        job.step(fault=number == 10, lag=2)
+    assert step_at_fault(ending, SpoolReader(job.spool).recent_statistics(100))["step"] == step
+
+
+def test_a_value_is_taken_when_it_is_given_and_a_non_finite_one_stays(rig, device):
+    def track(_loss):
+        value = torch.ones(1, requires_grad=True) * 1
+        for name, factor in (("later", 2), ("later", 3), ("sticks", math.inf), ("sticks", 1)):
+            boundary("track", name, given := value * factor)
+            given.zero_()
+
+    job = rig(device)
+    for _ in range(6):
+        job.step(extra=track)
+    fields = SpoolReader(job.spool).statistics(1)["fields"][-2:]
+    assert [(field["name"], field["max"]) for field in fields] == [("later", 3), ("sticks", math.inf)]
 
 
 @pytest.mark.parametrize("shares", [True, False])

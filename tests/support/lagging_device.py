@@ -77,6 +77,9 @@ class LaggingDevice:
     def staging(self, size):
         return self.on_host(torch.zeros(size, dtype=torch.uint8))
 
+    def scratch(self, count):
+        return torch.zeros(count, dtype=torch.float64)
+
     def copy(self, targets, sources):
         for target, source in zip(targets, sources, strict=True):
             assert not self.holds(target)

@@ -26,10 +26,9 @@ class Confirmer:
         self._waiting: deque[Measures] = deque()
 
     def post(self, measures: Measures) -> None:
-        landed = self._spool.values.post(measures.entry.number, measures.on_device.values())
+        landed = self._spool.values.post(measures.entry.number, bool(measures.on_device))
         if landed and not self._waiting:
             return self._judge(measures, measures.on_host)
-        measures.posted, measures.on_device = list(measures.on_device), {}
         self._waiting.append(measures)
         self.catch_up()
 
@@ -41,7 +40,7 @@ class Confirmer:
                 return
             self._waiting.popleft()
             if row is not None:
-                landed = dict(zip(measures.posted, row, strict=False))
+                landed = dict(zip(measures.on_device, row, strict=False))
                 self._judge(measures, {**measures.on_host, **landed} if landed else measures.on_host)
 
     def wait_at_exit(self) -> None:

@@ -1,6 +1,7 @@
 """The one interface through which the hook touches a device. No method waits for it."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,8 @@ import torch
 
 from lastgood.documents import Json
 from lastgood.hook.torch_private import foreach_copy
+
+_NUMBERS = 64  # as many as fit in the smallest block of CUDA memory
 
 
 class Device(Protocol):
@@ -27,6 +30,9 @@ class Device(Protocol):
 
     def staging(self, size: int) -> torch.Tensor:
         """Zeroed private bytes that `copy` accepts, for when `share` is refused."""
+
+    def scratch(self, count: int) -> torch.Tensor:
+        """float64 cells on the device itself."""
 
     def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None: ...
 
@@ -54,6 +60,9 @@ class CpuDevice:
     def staging(self, size: int) -> torch.Tensor:
         return torch.zeros(size, dtype=torch.uint8)
 
+    def scratch(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.float64, device="cpu")
+
     def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
         foreach_copy(targets, sources)
 
@@ -72,6 +81,8 @@ class CudaDevice:
     def __init__(self, device: torch.device, cuda: Any = torch.cuda) -> None:
         self._device = device
         self._cuda = cuda
+        self._numbers: torch.Tensor  # counts up from `_first`, so that a step's commit word needs no kernel
+        self._first = math.inf
 
     def describe(self) -> Json:
         properties = self._cuda.get_device_properties(self._device)
@@ -110,13 +121,18 @@ class CudaDevice:
         with self._cuda.device(self._device):
             return torch.zeros(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def scratch(self, count: int) -> torch.Tensor:
+        return torch.zeros(count, dtype=torch.float64, device=self._device)
+
     def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        for target, source in zip(targets, sources, strict=True):
-            target.copy_(source, non_blocking=True)
+        foreach_copy(targets, sources, non_blocking=True)
 
     def commit(self, words: torch.Tensor, position: int, value: float) -> None:
-        word = torch.full((1,), value, dtype=torch.float64, device=self._device)
-        words[position : position + 1].copy_(word, non_blocking=True)
+        offset = value - self._first
+        if not 0 <= offset < _NUMBERS or offset % 1:
+            self._numbers = torch.arange(value, value + _NUMBERS, dtype=torch.float64, device=self._device)
+            self._first, offset = value, 0
+        words[position].copy_(self._numbers[int(offset)], non_blocking=True)
 
     def rng_state(self) -> bytes:
         return self._cuda.get_rng_state(self._device).numpy().tobytes()  # a seed and an offset, kept on the host

@@ -1,5 +1,6 @@
-"""One step's scalars. Host values are read at once; device values wait here until the step's row is posted."""
+"""One step's scalars. Host values are read at once; device values wait in its cells until the step's row is posted."""
 
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
@@ -17,15 +18,15 @@ _RESERVED = ("loss", "gradient_norm", "scale")
 
 
 class Measures:
-    def __init__(self, entry: Entry, device: Device) -> None:
+    def __init__(self, entry: Entry, device: Device, cells: Sequence[torch.Tensor]) -> None:
         self.entry = entry
         self.started = perf_counter()
         self.forward_seconds: float | None = None
         self.on_host: dict[str, float] = {}
         self.on_device: dict[str, torch.Tensor] = {}
-        self.posted: list[str] = []
         self.checks: dict[str, Json] = {}
         self.device = device
+        self._cells = cells
 
     def _has_room(self, name: str) -> bool:
         extras = (self.on_host.keys() | self.on_device.keys() | {name}) - set(_RESERVED)
@@ -39,16 +40,22 @@ class Measures:
             if (local := local_part(value)) is None or local.is_complex():
                 return
             if self.device.holds(local):
-                earlier = self.on_device.get(name)
-                local = local.reshape(()).to(torch.float64, copy=True)  # the script may change its own in place
-                self.on_device[name] = local if earlier is None else torch.where(earlier.isfinite(), local, earlier)
-                return
+                return self._put_on_device(name, local)
             if not local.is_cpu:
                 return
             value = local.item()
         earlier_value = self.on_host.get(name, 0.0)
         if earlier_value - earlier_value == 0:
             self.on_host[name] = float(value)
+
+    def _put_on_device(self, name: str, value: torch.Tensor) -> None:
+        if value.requires_grad or value.dim():
+            value = value.detach().reshape(())
+        if (cell := self.on_device.get(name)) is None:
+            cell = self.on_device[name] = self._cells[len(self.on_device)]
+        else:
+            value = torch.where(cell.isfinite(), value, cell)
+        cell.copy_(value)
 
     def put_range(self, name: str, tensor: torch.Tensor) -> None:
         if (local := local_part(tensor)) is None or not statistics.has_range(local):

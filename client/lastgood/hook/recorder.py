@@ -95,6 +95,10 @@ class Recorder(StepTracker):
             pass_.extra.quarantined = self._screening.quarantined_in(loader.dataset)
         return pass_, pass_.extra.destination
 
+    def pass_started(self, pass_: Pass, iterator: Any) -> None:
+        super().pass_started(pass_, iterator)
+        pass_.extra.outlive_loader(iterator)
+
     def before_fetch(self, pass_: Pass, caller: FrameType) -> tuple[float, bytes]:
         super().before_fetch(pass_, caller)
         self._stop_if_non_finite()
@@ -167,7 +171,7 @@ class Recorder(StepTracker):
             self._device_generation = self.models.generation
             self._device_of([*(weight.tensor for weight in self.models.weights()), *tensors_in(inputs)])
         entry = Entry(step.number, [fetch.payload for fetch in step.fetches])
-        step.extra = Measures(entry, self.device)
+        step.extra = Measures(entry, self.device, self.spool.values.cells)
         self._window.entries.append(entry)
         if step.training and pass_.source.kind == LOADER:
             self._last_epoch = pass_.epoch
@@ -292,8 +296,7 @@ class Recorder(StepTracker):
         self._screening.learning.stop()
         if not (error and error["family"]) or (self.step and self.step.backwards):
             self.end_step()
-        if not error:
-            self._confirmer.wait_at_exit()
+        self._confirmer.wait_at_exit()
         self.spool.look_after_relay()
 
     def broke(self, error: Exception) -> None:

@@ -1,7 +1,6 @@
 """Carries each step's scalars from the device to the spool, and says when the device has finished a step."""
 
 import struct
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -18,32 +17,35 @@ _ROW_BYTES = ROW_WIDTH * 8
 class Values:
     def __init__(self, spool: Path) -> None:
         self._pages = Pages(spool / VALUES, STEP_SLOTS * _ROW_BYTES)
-        self._cells = self._pages.words(STEP_SLOTS * ROW_WIDTH)
+        self.cells: tuple[torch.Tensor, ...] = ()  # on the device, for the current step's scalars
+        self._words = self._pages.words(STEP_SLOTS * ROW_WIDTH)
         self._landing: memoryview = memoryview(self._pages.memory)
         self._device: Device = CpuDevice()
         self._staged = False
 
     def use(self, device: Device) -> None:
         self._device = device
+        with torch.inference_mode(False):
+            self._row = device.scratch(CAPACITY)
+            self.cells = self._row.unbind()
         if not self._pages.share_with(device):
             # A spool on disk cannot be registered: rows land in pinned memory, and `read` passes them on.
             with torch.inference_mode(False):
                 staging = device.staging(len(self._pages.memory))
                 staging.copy_(self._pages.bytes)
-                self._cells, self._landing = staging.view(torch.float64), staging.numpy().data
+                self._words, self._landing = staging.view(torch.float64), staging.numpy().data
             self._staged = True
             keep_forever(staging)
 
-    def post(self, number: int, scalars: Collection[torch.Tensor]) -> bool:
+    def post(self, number: int, has_cells: bool) -> bool:
         """True if the row has landed already."""
         start = number % STEP_SLOTS * ROW_WIDTH
         if isinstance(self._device, CpuDevice):
             struct.pack_into("<d", self._landing, start * 8, number)
             return True
-        if scalars:
-            row = torch.stack([scalar.reshape(()).to(torch.float64) for scalar in scalars])
-            self._device.copy([self._cells[start + 1 : start + 1 + len(scalars)]], [row])
-        self._device.commit(self._cells, start, number)
+        if has_cells:
+            self._device.copy([self._words[start + 1 : start + ROW_WIDTH]], [self._row])
+        self._device.commit(self._words, start, number)
         return False
 
     def read(self, number: int) -> tuple[float, ...] | None:

@@ -22,7 +22,9 @@ _ALLOCATED_BYTES_PER_SECOND = 1e9
 _REFRESH_SECONDS = 10.0
 
 
-def _slot_count(size: int) -> int:
+def _slot_count(size: int, device: Device) -> int:
+    if size < ALWAYS_BELOW and not isinstance(device, CpuDevice):
+        return 64  # one for each step that the host may be ahead: CUDA queues about a thousand kernels
     return 12 if size < 4 * ALWAYS_BELOW else 3 if size < 1 << 30 else 2
 
 
@@ -88,7 +90,7 @@ class WeightKeeper:
         return self._slots is None
 
     def _allocate(self, weights: list[Weight], device: Device, room: int, forced: bool) -> None:
-        count = min(_slot_count(self._size), room // max(1, self._size))
+        count = min(_slot_count(self._size, device), room // max(1, self._size))
         if (
             self._size >= ALWAYS_BELOW
             and not forced

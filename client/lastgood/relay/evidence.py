@@ -21,6 +21,7 @@ from lastgood.spool.reader import SpoolReader
 
 _REPORTED = ("rank", "world_size", "local_ranks", "attempt", "run", "job", "host", "restart")
 _RUN_AHEAD = 100
+_LATELY = 15  # finished steps in which a non-finite value may still be the cause
 _OUTPUT_BYTES = 64 << 10
 
 
@@ -29,6 +30,16 @@ def needs_capture(ending: Json) -> bool:
     return ending["how"] in ("fatal_signal", "killed", "out_of_memory") or bool(
         error.get("family") or error.get("on_device")
     )
+
+
+def step_at_fault(ending: Json, recent: list[Json]) -> Json:
+    """The first step that the device did not finish. But after a fault on the host, it had only fallen behind."""
+    finished = max((at + 1 for at, step in enumerate(recent) if step["confirmed"]), default=0)
+    faulty = [step for step in recent[max(0, finished - _LATELY) :] if is_faulty(step)]
+    error = ending.get("error")
+    on_host = ending["how"] in ("killed", "out_of_memory") or (error and not error["on_device"])
+    unfinished = [] if on_host else recent[finished:]
+    return next(iter(faulty or unfinished or recent[-1:]), {"step": 0, "epoch": None})
 
 
 class Evidence:
@@ -96,9 +107,8 @@ class Evidence:
             shutil.rmtree(folder, ignore_errors=True)
 
     def seal_ending(self, identity: Json, process: RankProcess, reader: SpoolReader) -> None:
-        ending, recent = process.ending(), reader.recent_statistics(_RUN_AHEAD)
-        suspect = next((step for step in recent[-16:] if not step["confirmed"] or is_faulty(step)), None)
-        last = suspect or (recent[-1] if recent else {"step": 0, "epoch": None})
+        ending = process.ending()
+        last = step_at_fault(ending, reader.recent_statistics(_RUN_AHEAD))
         newest = reader.steps.newest()
         episode = (reader.steps.record(newest) or {}).get("episode")
         frozen = [
