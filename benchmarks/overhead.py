@@ -56,18 +56,20 @@ def trainers(workload: str, variants: list[str], variables: dict[str, str]) -> I
 
 
 def take_turns(
-    workload: str, variants: list[str], rounds: int, block: int, warm_up: int
+    workload: str, variants: list[str], rounds: int, block: int, warm_up: int, starts: int = 1
 ) -> dict[str, list[dict[str, float]]]:
+    """A process stays a few percent fast or slow for all its life, so each of the `starts` has new ones."""
     order = random.Random(0)
-    with scratch() as (_, variables), trainers(workload, variants, variables) as running:
-        for trainer in running.values():
-            trainer.steps(warm_up)
-        if WATCHED in running:
-            running[WATCHED].settle()
-        times: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
-        for _ in range(rounds):
-            for variant in order.sample(variants, len(variants)):
-                times[variant].append(running[variant].steps(block))
+    times: dict[str, list[dict[str, float]]] = {variant: [] for variant in variants}
+    for _ in range(starts):
+        with scratch() as (_folder, variables), trainers(workload, variants, variables) as running:
+            for trainer in running.values():
+                trainer.steps(warm_up)
+            if WATCHED in running:
+                running[WATCHED].settle()
+            for _ in range(rounds):
+                for variant in order.sample(variants, len(variants)):
+                    times[variant].append(running[variant].steps(block))
     return times
 
 
@@ -78,7 +80,7 @@ def _ratio(times: dict[str, list[dict[str, float]]], variant: str) -> str:
 
 def step_times(workload: str, quick: bool) -> Iterator[Row]:
     name = workload.upper()
-    times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], 8 if quick else 40, 3, 8)
+    times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], 12, 3, 8, starts=1 if quick else 5)
     yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
     yield f"{name}: a second bare process", _ratio(times, "control"), ""
     yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.02x"
@@ -91,7 +93,7 @@ def step_times(workload: str, quick: bool) -> Iterator[Row]:
 
 
 def fixed_cost(quick: bool) -> Iterator[Row]:
-    times = take_turns("tiny", ["bare", "control", WATCHED], 10 if quick else 40, 200, 200)
+    times = take_turns("tiny", ["bare", "control", WATCHED], 12, 200, 200, starts=1 if quick else 5)
     for variant, target in (("control", ""), (WATCHED, "300 us")):
         added = statistics.median(
             own["seconds"] - bare["seconds"] for own, bare in zip(times[variant], times["bare"], strict=True)
