@@ -79,8 +79,8 @@ def _ratio(times: dict[str, list[dict[str, float]]], variant: str) -> str:
 
 
 def step_times(workload: str, quick: bool) -> Iterator[Row]:
-    name = workload.upper()
-    times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], 12, 3, 8, starts=1 if quick else 5)
+    name, (rounds, starts) = workload.upper(), (12, 1) if quick else (30, 5)
+    times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], rounds, 3, 8, starts)
     yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
     yield f"{name}: a second bare process", _ratio(times, "control"), ""
     yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.02x"
