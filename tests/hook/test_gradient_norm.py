@@ -1,8 +1,10 @@
 import math
+import platform
 
 import pytest
 import torch
 
+from lastgood.hook import blas
 from lastgood.hook.devices import CpuDevice
 from lastgood.hook.gradient_norm import GradientNorm
 
@@ -26,9 +28,16 @@ def norm_of(*gradients):
         ([torch.eye(3).to_sparse(), torch.ones(2)], 5),
         ([torch.ones(4, device="meta"), torch.ones(2)], 2),
         ([torch.full((2,), 3 + 4j)], 50),
+        ([torch.ones(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.ones(0), torch.ones(1)], 121),
+        ([torch.arange(10.0)[2:4], torch.arange(10.0)[::5], torch._neg_view(torch.ones(2))], 13 + 25 + 2),
+        ([torch.full((1 << 22,), 0.5)], 1 << 20),
     ],
 )
-def test_every_readable_gradient_counts_once(gradients, squares):
+@pytest.mark.parametrize("has_blas", [True, False])
+def test_every_readable_gradient_counts_once(gradients, squares, has_blas, monkeypatch):
+    if not has_blas:
+        monkeypatch.setattr(torch, "__path__", ["/nowhere"])
+        assert blas.find_squares() is None
     assert norm_of(*gradients) == pytest.approx(math.sqrt(squares), rel=1e-6)
 
 
@@ -36,3 +45,10 @@ def test_only_a_non_finite_gradient_gives_a_non_finite_norm():
     assert norm_of() is None
     assert math.isfinite(norm_of(torch.full((4,), 1e30)))
     assert not math.isfinite(norm_of(*torch.ones(6, 2), torch.tensor([math.nan])))
+    assert not math.isfinite(norm_of(torch.ones(99), torch.tensor([-math.inf])))
+
+
+@pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="other builds may lack it")
+def test_torch_still_exports_its_dot_product():
+    strided = torch.ones(4)[::2]
+    assert blas.find_squares().sum([torch.tensor([[3.0], [4.0]]), strided]) == (25, [strided])
