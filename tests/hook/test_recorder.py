@@ -266,6 +266,26 @@ def test_a_reader_notices_each_generator_alone(monkeypatch, raw):
     assert sections.unpack(reader.read(b"other"))["cuda"] == b"other"
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: random.getrandbits(32 * 624),  # a whole turn, which leaves the position as it was
+        lambda: numpy.random.bytes(4 * 624),
+        lambda: torch.empty(624, dtype=torch.int32).random_(),
+        lambda: random.seed(2),
+        lambda: numpy.random.seed(2),
+        lambda: torch.manual_seed(2),
+        lambda: numpy.random.set_bit_generator(numpy.random.MT19937(2)),
+    ],
+)
+def test_a_reader_notices_a_new_state_at_the_old_position(change):
+    random.seed(1), numpy.random.seed(1), torch.manual_seed(1)
+    reader = rng.RngReader()
+    before = reader.read()
+    change()
+    assert before != reader.read() == rng.RngReader().read()
+
+
 def test_skipped_steps_are_routine_until_the_scale_has_collapsed():
     health, nan = Health(), float("nan")
     overflow = lambda scale: health.fault_in({"loss": 1.0, "gradient_norm": nan, "scale": scale})  # noqa: E731

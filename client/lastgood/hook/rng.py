@@ -4,6 +4,7 @@ import math
 import random
 import struct
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _PYTHON = struct.Struct("<625Id")
 _NO_SPARE = struct.pack("<d", math.nan)
 _NUMPY_TAIL = struct.Struct("<iid")
 _MT19937_BYTES = 624 * 4 + 4
+_TELLTALE_BYTES = 64  # at each end of a state: its seed, position, spare Gaussians and at least eight words
 _PYTHON_GENERATOR: Any = random.random.__self__  # type: ignore[attr-defined]
 
 
@@ -42,38 +44,54 @@ def _live_states() -> list[bytes | memoryview] | None:
     return [heads[0], twister, heads[1], python[4:], python[:4]]
 
 
+def _telltales(views: Iterable[bytes | memoryview]) -> list[memoryview]:
+    live = (view for view in views if isinstance(view, memoryview))
+    return [end for view in live for end in (view[:_TELLTALE_BYTES], view[_TELLTALE_BYTES:][-_TELLTALE_BYTES:])]
+
+
 class RngReader:
-    """Converting a Mersenne Twister costs tens of microseconds, and copying its bytes costs none."""
+    """Converting a Mersenne Twister costs tens of microseconds, and copying its bytes costs a few.
+
+    A draw moves a twister's position, and a seed or a twist changes its first words. So its telltale bytes, which
+    leave out the middle, show whether anything needs reading at all.
+    """
 
     def __init__(self) -> None:
         self._live = _live_states()
         self._numpy_generator: Any = None
         self._raw_numpy: memoryview | None = None
         self._numpy: tuple[bytes | None, bytes] = (None, b"")
+        self._telltales = _telltales(self._live or [])
+        self._seen: Any = None
+        self._state = b""
 
-    def _numpy_section(self, module: Any) -> bytes:
-        if (generator := module.get_bit_generator()) is not self._numpy_generator:
-            self._numpy_generator, self._raw_numpy = generator, None
-            if type(generator).__name__ == "MT19937":
-                self._raw_numpy = memory.view(generator.ctypes.state_address, _MT19937_BYTES)
+    def _follow_numpy(self, generator: Any) -> None:
+        self._numpy_generator, self._raw_numpy, self._seen = generator, None, None
+        self._telltales = _telltales(self._live or [])
+        if type(generator).__name__ == "MT19937":
+            self._raw_numpy = memory.view(generator.ctypes.state_address, _MT19937_BYTES)
+            self._telltales += _telltales([self._raw_numpy])
+
+    def _numpy_section(self) -> bytes:
         if self._raw_numpy is None:
             return b""
-        if (raw := self._raw_numpy.tobytes()) != self._numpy[0]:
-            _, key, position, has_spare, spare = module.get_state()
+        if (raw := b"".join(self._telltales[-2:])) != self._numpy[0]:
+            _, key, position, has_spare, spare = sys.modules["numpy.random"].get_state()
             section = sections.pack("numpy", key.tobytes() + _NUMPY_TAIL.pack(position, has_spare, spare))
             self._numpy = None if has_spare else raw, section  # a spare is used up without a change to the raw state
         return self._numpy[1]
 
     def read(self, device_state: bytes = b"") -> bytes:
-        spare, module = _PYTHON_GENERATOR.gauss_next, sys.modules.get("numpy.random")
-        return b"".join(
-            (
-                *(self._live or _converted_states()),
-                _NO_SPARE if spare is None else struct.pack("<d", spare),
-                self._numpy_section(module) if hasattr(module, "get_bit_generator") else b"",
-                device_state and sections.pack("cuda", device_state),
-            )
-        )
+        find = getattr(sys.modules.get("numpy.random"), "get_bit_generator", None)
+        if (generator := find and find()) is not self._numpy_generator:
+            self._follow_numpy(generator)
+        spare = _PYTHON_GENERATOR.gauss_next
+        if (seen := (b"".join(self._telltales), spare)) != self._seen:
+            python_spare = _NO_SPARE if spare is None else struct.pack("<d", spare)
+            self._state = b"".join((*(self._live or _converted_states()), python_spare, self._numpy_section()))
+            tells_all = self._live and (self._raw_numpy is None or self._numpy[0] is not None)
+            self._seen = seen if tells_all else None
+        return self._state + sections.pack("cuda", device_state) if device_state else self._state
 
 
 def restore(states: dict[str, bytes]) -> None:
