@@ -35,9 +35,8 @@ class _NoEnding:
 class Rig:
     def __init__(self, folder, device=None, width=4, **settings):
         self.folder, self.device = folder, device
-        self.settings = Settings(
-            state_dir=folder / "state", spool_dir=folder / "spools", learn_limits=False, **settings
-        )
+        settings = {"learn_limits": False, **settings}
+        self.settings = Settings(state_dir=folder / "state", spool_dir=folder / "spools", **settings)
         self.recorder = Recorder(
             self.settings, str(folder), {}, lambda t: device if device and device.holds(t) else None
         )

@@ -11,9 +11,10 @@ from lastgood.bundle.writer import BundleWriter
 from lastgood.redaction import Redactor
 from lastgood.relay.batch_sealing import add_batch
 from lastgood.relay.tail import Tail
-from lastgood.spool import layout
+from lastgood.spool import batch_files, layout
 from lastgood.spool.packing import pack, unpack
 from lastgood.spool.reader import SpoolReader
+from lastgood.spool.records import KEYS
 from lastgood.spool.ring import RingWriter
 from tests.spool.fuzzing import damaged, damaged_bytes, seeded
 
@@ -68,20 +69,30 @@ def seal(tmp_path_factory):
 def test_the_undamaged_spool(read_back, seal):
     (step,), (event,), dropped = read_back()
     assert (step.loss, step.data_wait_seconds, step.fields[0].max, event.samples, dropped) == (1.5, 0.25, 2, [3], 0)
-    assert seal(batch_file(HEADER)) == [[1, 2]]
+    assert seal(batch_file(HEADER)) == seal(sharing(batch_files.shared_part(HEADER))) == [[1, 2]]
 
 
 @pytest.mark.parametrize("ring", RECORDS)
 @seeded
 @given(st.data())
 def test_damaged_records(read_back, ring, data):
-    record = data.draw(damaged(RECORDS[ring]).map(pack) | damaged_bytes(pack(RECORDS[ring])))
+    bare = damaged([RECORDS[ring].get(key) for key in KEYS.get(ring, RECORDS[ring])])
+    bare = bare.map(lambda values: tuple(values) if isinstance(values, list) else values)
+    record = data.draw((damaged(RECORDS[ring]) | bare).map(pack) | damaged_bytes(pack(RECORDS[ring])))
     steps, _, dropped = read_back(**{ring: record})
     assert len(steps) + dropped == 1
 
 
+def sharing(part):
+    return batch_file({batch_files.SHARED: part})
+
+
 @seeded
-@given(damaged(HEADER).map(batch_file) | damaged_bytes(batch_file(HEADER)))
+@given(
+    damaged(HEADER).map(batch_file)
+    | damaged_bytes(batch_file(HEADER))
+    | (damaged(HEADER) | damaged(HEADER).map(pack) | damaged_bytes(pack(HEADER))).map(sharing)
+)
 def test_damaged_batch_files(seal, data):
     seal(data)
 

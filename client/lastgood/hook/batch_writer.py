@@ -31,6 +31,7 @@ class Written:
     file: str | None = None
     size: int = 0
     fields: list[list[Any]] = field(default_factory=list)
+    paths: tuple[str, ...] = ()  # of all its tensors, if `fields` show that each is finite
     problem: str | None = None
     screened: tuple[int, list[Any]] | None = None  # by a worker: the limits' revision, and the breaches
     on_device: dict[str, torch.Tensor] = field(default_factory=dict)

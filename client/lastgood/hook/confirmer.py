@@ -23,29 +23,29 @@ class Confirmer:
         self.last_good = 0
         self.fault: str | None = None  # the newest, until somebody acts on it
         self._spool, self._window, self._weights, self._trained_well = spool, window, weights, trained_well
-        self._waiting: deque[Measures] = deque()
+        self.waiting: deque[Measures] = deque()
 
     def post(self, measures: Measures) -> None:
         landed = self._spool.values.post(measures.entry.number, bool(measures.on_device))
-        if landed and not self._waiting:
+        if landed and not self.waiting:
             return self._judge(measures, measures.on_host)
-        self._waiting.append(measures)
+        self.waiting.append(measures)
         self.catch_up()
 
     def catch_up(self) -> None:
-        while self._waiting:
-            measures = self._waiting[0]
+        while self.waiting:
+            measures = self.waiting[0]
             row = self._spool.values.read(measures.entry.number)
-            if row is None and len(self._waiting) <= STEP_SLOTS - MAX_STEPS:
+            if row is None and len(self.waiting) <= STEP_SLOTS - MAX_STEPS:
                 return
-            self._waiting.popleft()
+            self.waiting.popleft()
             if row is not None:
                 landed = dict(zip(measures.on_device, row, strict=False))
                 self._judge(measures, {**measures.on_host, **landed} if landed else measures.on_host)
 
     def wait_at_exit(self) -> None:
         deadline = time.monotonic() + _EXIT_WAIT_SECONDS
-        while self._waiting and time.monotonic() < deadline:
+        while self.waiting and time.monotonic() < deadline:
             time.sleep(0.002)
             self.catch_up()
 

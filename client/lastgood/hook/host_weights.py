@@ -2,7 +2,7 @@
 
 import operator
 
-import torch
+from torch import Tensor
 
 from lastgood.hook import memory
 from lastgood.hook.models import Weight
@@ -18,9 +18,9 @@ class HostWeights:
         self.bytes = [memory.view(t.data_ptr(), t.nbytes) for t in self.aliases] if as_they_lie else None
 
     def are_current(self) -> bool:
-        if list(map(torch.Tensor.data_ptr, self.aliases)) != self._addresses:
+        if list(map(Tensor.data_ptr, self.aliases)) != self._addresses:
             return False  # `share_memory` and resizing move a storage's bytes
         try:
-            return all(map(torch.Tensor.is_set_to, self.aliases, map(operator.getitem, self._tables, self._keys)))
+            return all(map(Tensor.is_set_to, self.aliases, map(operator.getitem, self._tables, self._keys)))
         except (KeyError, TypeError, RuntimeError):  # one was removed, or replaced by a special kind
             return False

@@ -12,6 +12,7 @@ from lastgood.hook.arena import Arena
 from lastgood.hook.batch_writer import Destination, Lag, Written, write_batch
 from lastgood.hook.boundary import warn_once
 from lastgood.hook.devices import CpuDevice, Device
+from lastgood.hook.flat_batches import write_flat
 from lastgood.hook.screening.quarantine import substitute
 from lastgood.hook.sources import LOADER, Pass, length_of, loader_key
 from lastgood.hook.spool_writer import SpoolWriter
@@ -79,6 +80,12 @@ class Intake:
     def abandoned_passes(self) -> list[Pass]:
         return [pass_ for pass_ in self._open_passes if pass_.is_over and not pass_.ended]
 
+    def write_flat(self, pass_: Pass, batch: Any, indices: Any, rng: bytes, device: Device) -> Written | None:
+        if not pass_.fetched:
+            return None  # a first batch may be the first to show the device
+        lags = None if type(device) is CpuDevice else device.holds
+        return write_flat(batch, pass_.extra.destination, indices, rng, lags, self.window.files.write)
+
     def write(self, pass_: Pass, batch: Any, parts: Parts, indices: Any, rng: bytes) -> Written:
         is_settled = pass_.fetched > 0 and pass_.source.kind == LOADER  # its first batch has shown where they lie
         device = self._device = self._device_of(() if is_settled else parts.leaves.values())
@@ -98,16 +105,8 @@ class Intake:
     def store(self, pass_: Pass, written: Written, wait: float) -> Stored:
         if written.problem:
             warn_once("budget", f"recording less than a whole batch: {written.problem}")
-        source, key = pass_.source, pass_.source.key[:200]
-        record = {
-            "source": key,
-            "kind": source.kind,
-            "ordinal": source.ordinal,
-            "pass": pass_.number,
-            "position": pass_.fetched,
-            "file": written.file,
-            "wait": wait,
-            "fields": written.fields,
-        }
-        self.reserved = max(self.reserved, written.size * (MIN_STEPS + pass_.extra.ahead + _SPARE_BATCHES))
-        return self.window.store(Stored(record, key, written.size, written.on_device))
+        source, key, file, fields = pass_.source, pass_.source.key[:200], written.file, written.fields
+        record = key, source.kind, source.ordinal, pass_.number, pass_.fetched, file, wait, fields
+        if (needed := written.size * (MIN_STEPS + pass_.extra.ahead + _SPARE_BATCHES)) > self.reserved:
+            self.reserved = needed
+        return self.window.store(Stored(record, key, file, fields, written.size, written.on_device))

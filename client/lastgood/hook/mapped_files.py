@@ -3,7 +3,8 @@
 import itertools
 import os
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,13 +16,16 @@ from lastgood.spool.layout import BATCHES
 _MAX_FILES = 24
 _MAX_BYTES = 16 << 20
 _SMALLEST = 32 << 10
-_NO_HEADER = bytes(packing.HEAD.size)
+_HEAD, _NO_HEADER = slice(packing.HEAD.size), bytes(packing.HEAD.size)
 
 
-class _File(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _File:
     name: str
     storage: Any  # torch maps a file without keeping a descriptor open, which loader workers may be short of
     pages: memoryview
+    least: int  # the sizes of batch that it is for
+    most: int
 
 
 class MappedFiles:
@@ -35,9 +39,10 @@ class MappedFiles:
         return {file.name for file in (*self._in_use.values(), *self._free)}
 
     def _take(self, size: int, use: int) -> _File | None:
-        for position, file in enumerate(self._free):
-            if size <= len(file.pages) <= max(4 * size, _SMALLEST):
-                return self._free.pop(position)
+        for file in self._free:
+            if file.least <= size <= file.most:
+                self._free.remove(file)
+                return file
         if self._free:
             os.unlink(self._folder + self._free.pop().name)
         if len(self._in_use) >= _MAX_FILES:
@@ -53,23 +58,25 @@ class MappedFiles:
             return None
         finally:
             os.close(descriptor)
-        return _File(name, storage, memory.view(storage.data_ptr(), capacity, writable=True))
+        pages = memory.view(storage.data_ptr(), capacity, writable=True)
+        return _File(name, storage, pages, capacity // 4 if capacity > _SMALLEST else 0, capacity)
 
     def write(self, spool: str, prefix: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> tuple[str, int]:
         """As `batch_files.write`, which takes what the pool does not."""
         use = header["use"] = next(self._uses)
         head = packing.pack(header)
-        file = self._take(len(head) + blob_bytes, use) if blob_bytes <= _MAX_BYTES else None
+        size = len(head) + blob_bytes
+        file = self._take(size, use) if blob_bytes <= _MAX_BYTES else None
         if file is None:
             del header["use"]
             return batch_files.write(spool, prefix, header, blobs, blob_bytes)
         position, pages = 0, file.pages
-        pages[: len(_NO_HEADER)] = _NO_HEADER  # the batch that was here must be gone before any of it is
+        pages[_HEAD] = _NO_HEADER  # the batch that was here must be gone before any of it is
         for blob in (head, *blobs):
             pages[position : (position := position + len(blob))] = blob
         name = f"{file.name}{batch_files.USE_MARK}{use}"
         self._in_use[name] = file
-        return name, position
+        return name, size
 
     def release(self, name: str, *, reuse: bool) -> bool:
         """False if the file is not, or no longer, the pool's."""

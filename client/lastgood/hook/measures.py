@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lastgood.documents import Json
 from lastgood.hook import statistics
@@ -18,12 +19,12 @@ _RESERVED = ("loss", "gradient_norm", "scale")
 
 
 class Measures:
-    def __init__(self, entry: Entry, device: Device, cells: Sequence[torch.Tensor]) -> None:
+    def __init__(self, entry: Entry, device: Device, cells: Sequence[Tensor]) -> None:
         self.entry = entry
         self.started = perf_counter()
         self.forward_seconds: float | None = None
         self.on_host: dict[str, float] = {}
-        self.on_device: dict[str, torch.Tensor] = {}
+        self.on_device: dict[str, Tensor] = {}
         self.checks: dict[str, Json] = {}
         self.device = device
         self._cells = cells
@@ -32,11 +33,11 @@ class Measures:
         extras = (self.on_host.keys() | self.on_device.keys() | {name}) - set(_RESERVED)
         return name in _RESERVED or len(extras) <= CAPACITY - len(_RESERVED)
 
-    def put(self, name: str, value: torch.Tensor | float) -> None:
+    def put(self, name: str, value: Tensor | float) -> None:
         """A later value replaces an earlier one, unless that one was not finite."""
         if name not in _RESERVED and not self._has_room(name):
             return
-        if isinstance(value, torch.Tensor):
+        if type(value) is not float and isinstance(value, Tensor):
             if (local := local_part(value)) is None or local.is_complex():
                 return
             if self.device.holds(local):
@@ -48,7 +49,7 @@ class Measures:
         if earlier_value - earlier_value == 0:
             self.on_host[name] = float(value)
 
-    def _put_on_device(self, name: str, value: torch.Tensor) -> None:
+    def _put_on_device(self, name: str, value: Tensor) -> None:
         if value.requires_grad or value.dim():
             value = value.detach().reshape(())
         if (cell := self.on_device.get(name)) is None:
@@ -57,7 +58,7 @@ class Measures:
             value = torch.where(cell.isfinite(), value, cell)
         cell.copy_(value)
 
-    def put_range(self, name: str, tensor: torch.Tensor) -> None:
+    def put_range(self, name: str, tensor: Tensor) -> None:
         if (local := local_part(tensor)) is None or not statistics.has_range(local):
             return
         local = local.detach()
@@ -66,8 +67,8 @@ class Measures:
             for part, value in zip(("min", "max", "non_finite"), reduce(local), strict=False):
                 self.put(f"{part}:{name[:MAX_NAME]}", value)
 
-    def put_check(self, condition: torch.Tensor | bool, details: Json) -> None:
+    def put_check(self, condition: Tensor | bool, details: Json) -> None:
         name = f"check:{len(self.checks)}"
         if self._has_room(name):
             self.checks[name] = details
-            self.put(name, condition.all() if isinstance(condition, torch.Tensor) else float(bool(condition)))
+            self.put(name, condition.all() if isinstance(condition, Tensor) else float(bool(condition)))

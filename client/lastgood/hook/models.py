@@ -37,6 +37,7 @@ class Models:
         self.revision = 0  # changes when `weights` does
         self._roots: dict[int, Root] = {}
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
+        self._references: tuple[weakref.ref[torch.optim.Optimizer], ...] = ()  # the same, safe from the collector
         self._counts: Counter[str] = Counter()
         self._weights: list[Weight] | None = None
         self.on_host: HostWeights | None = None  # it holds the tensors of `weights`, so it must go when they do
@@ -74,10 +75,11 @@ class Models:
         self._changed()
 
     def knows(self, optimizer: torch.optim.Optimizer) -> bool:
-        return weakref.ref(optimizer) in list(self._optimizers.values())
+        return weakref.ref(optimizer) in self._references
 
     def _changed(self) -> None:
         self.generation += 1
+        self._references = tuple(self._optimizers.values())
         self.refresh()
 
     def refresh(self) -> None:
@@ -89,7 +91,7 @@ class Models:
 
     def groups(self) -> list[dict[str, Any]]:
         groups = []
-        for reference in list(self._optimizers.values()):
+        for reference in self._references:
             if (optimizer := reference()) is not None:
                 groups += optimizer.param_groups
         return groups

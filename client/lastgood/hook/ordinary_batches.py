@@ -2,16 +2,18 @@
 
 import functools
 import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from lastgood.documents import Json
 from lastgood.hook import statistics
 
 MAX_FIELDS = 16  # with statistics; every field is recorded
 MAX_NAME = 48
-_form = operator.attrgetter("__class__", "layout", "is_cpu", "requires_grad", "dtype", "shape")
+form_of = operator.attrgetter("__class__", "layout", "is_cpu", "requires_grad", "dtype", "shape")
 _ORDINARY = (torch.Tensor, torch.strided, True, False)
 
 
@@ -29,7 +31,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _describe(paths: tuple[str, ...], forms: tuple[Any, ...]) -> Description | None:
+def describe_forms(paths: tuple[str, ...], forms: tuple[Any, ...]) -> Description | None:
     entries, fields, sizes = [], [], []  # type: ignore[var-annotated]
     for path, (*kind, dtype, shape) in zip(paths, forms, strict=True):
         if tuple(kind) != _ORDINARY or dtype not in statistics.REDUCIBLE or not shape.numel():
@@ -41,15 +43,16 @@ def _describe(paths: tuple[str, ...], forms: tuple[Any, ...]) -> Description | N
     return Description(entries, fields, sizes, sum(sizes))
 
 
+def lie_plainly(tensors: Collection[torch.Tensor]) -> bool:
+    return all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors))
+
+
 def describe(leaves: dict[str, Any]) -> Description | None:
     """None unless each leaf's bytes can be copied as they lie."""
     if len(leaves) > MAX_FIELDS:
         return None
     try:
-        described = _describe(tuple(leaves), tuple(map(_form, leaves.values())))
+        described = describe_forms(tuple(leaves), tuple(map(form_of, leaves.values())))
     except (AttributeError, RuntimeError):  # an array has no layout, and a nested tensor no shape
         return None
-    for tensor in leaves.values() if described else ():
-        if not tensor.is_contiguous() or tensor.is_neg():
-            return None
-    return described
+    return described if described and lie_plainly(leaves.values()) else None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from lastgood import places
 from lastgood.errors import BadBatchError
 from lastgood.hook import devices, torch_private
-from lastgood.hook.batch_writer import Destination, plain_indices
+from lastgood.hook.batch_writer import Destination, Written, plain_indices
 from lastgood.hook.boundary import boundary, warn_once
 from lastgood.hook.confirmer import Confirmer
 from lastgood.hook.ending import describe_error
@@ -34,6 +35,7 @@ from lastgood.spool.packing import pack
 _CHORES_SECONDS = 1.0
 _MAX_RATES = 12
 _MAX_BATCHES_PER_STEP = 16
+_payload, _number = attrgetter("payload"), attrgetter("number")
 
 
 class Recorder(StepTracker):
@@ -101,7 +103,8 @@ class Recorder(StepTracker):
 
     def before_fetch(self, pass_: Pass, caller: FrameType) -> tuple[float, bytes]:
         super().before_fetch(pass_, caller)
-        self._stop_if_non_finite()
+        if self._confirmer.fault:
+            self._stop_if_non_finite()
         rng = b"" if pass_.extra.ahead else self._rng.read()
         return perf_counter(), rng
 
@@ -109,13 +112,26 @@ class Recorder(StepTracker):
         self, pass_: Pass, batch: Any, before: tuple[float, bytes], indices: Any, envelope: Envelope | None
     ) -> tuple[Any] | None:
         """Returns a batch to use instead, under `skip`."""
-        wait, rng, written, replaced = perf_counter() - before[0], before[1], None, None
+        wait, rng, written = perf_counter() - before[0], before[1], None
         if envelope is not None:
             indices, rng, written = envelope.indices, envelope.rng, envelope.written
-        indices, parts = plain_indices(indices) if pass_.extra.has_indices else None, take_apart(batch)
-        written = written or self._intake.write(pass_, batch, parts, indices, rng)
-        stored = self._intake.store(pass_, written, wait)
-        arrival = Arrival(pass_.source.key, pass_.extra.loader(), batch, parts.leaves, indices, self.steps + 1)
+        indices = plain_indices(indices) if pass_.extra.has_indices else None
+        written = written or self._intake.write_flat(pass_, batch, indices, rng, self.device)
+        learns = self.settings.learn_limits and not self._graphed
+        if written and self._screening.clears(pass_.source.key, written, self.models.generation, learns):
+            self.add_fetch(pass_, batch, self._intake.store(pass_, written, wait))
+            replaced = None
+        else:
+            parts = take_apart(batch)
+            written = written or self._intake.write(pass_, batch, parts, indices, rng)
+            arrival = Arrival(pass_.source.key, pass_.extra.loader(), batch, parts.leaves, indices, self.steps + 1)
+            replaced = self._screen(pass_, arrival, written, wait, learns)
+        if self.binder.dropped:
+            self._release_dropped()
+        return replaced
+
+    def _screen(self, pass_: Pass, arrival: Arrival, written: Written, wait: float, learns: bool) -> tuple[Any] | None:
+        batch, stored = arrival.batch, self._intake.store(pass_, written, wait)
         try:
             replaced = self._screening.admit(arrival, written, stored, self.models.generation)
         except BadBatchError:
@@ -126,10 +142,9 @@ class Recorder(StepTracker):
             self._window.release(stored)
             batch, parts = replaced[0], take_apart(replaced[0])
             stored = self._intake.store(pass_, self._intake.write(pass_, batch, parts, replaced[1], b""), wait)
-        elif self.settings.learn_limits and not self._graphed:
+        elif learns:
             stored.lesson = self._screening.follow(arrival)
         self.add_fetch(pass_, batch, stored)
-        self._release_dropped()
         return replaced and (batch,)
 
     def pass_ended(self, pass_: Pass) -> None:
@@ -149,10 +164,9 @@ class Recorder(StepTracker):
 
     def delivered(self, fetch: Fetch) -> None:
         stored, pass_ = fetch.payload, fetch.pass_
-        stored.record["rng"] = self.spool.add_rng(self._rng.read(self.device.rng_state()))
-        stored.record["in_order"] = pass_.in_order or pass_.held
-        stored.record["epoch"] = pass_.epoch if self.epoch is None else self.epoch
-        stored.number = self.spool.add_fetch(stored.record)
+        rng = self.spool.add_rng(self._rng.read(self.device.rng_state()))
+        stored.record += rng, pass_.in_order or pass_.held, pass_.epoch if self.epoch is None else self.epoch
+        stored.number = self.spool.add_fetch(stored)
         if self._window.bytes > self.spool.budget and len(self.binder.pending) > 1:
             self.binder.drop(self.binder.pending[:1])
 
@@ -170,32 +184,30 @@ class Recorder(StepTracker):
         if self._device_generation != self.models.generation or pass_.bound == 1:
             self._device_generation = self.models.generation
             self._device_of([*(weight.tensor for weight in self.models.weights()), *tensors_in(inputs)])
-        entry = Entry(step.number, [fetch.payload for fetch in step.fetches])
-        step.extra = Measures(entry, self.device, self.spool.values.cells)
-        self._window.entries.append(entry)
+        number, spool, confirmer = step.number, self.spool, self._confirmer
+        batches = list(map(_payload, step.fetches))
+        measures = step.extra = Measures(Entry(number, batches), self.device, spool.values.cells)
+        self._window.entries.append(measures.entry)
         if step.training and pass_.source.kind == LOADER:
             self._last_epoch = pass_.epoch
-        record = {
-            "fetches": [stored.number for stored in entry.batches[:_MAX_BATCHES_PER_STEP]],
-            "rng": None if pass_.at_fetch else self.spool.add_rng(self._rng.read(self.device.rng_state())),
-            "time": time.time(),
-            "epoch": self._last_epoch if self.epoch is None else self.epoch,
-            "training": step.training,
-            "rates": self.models.rates()[:_MAX_RATES],
-            "at_fetch": pass_.at_fetch,
-            "episode": self._confirmer.health.episode_at(step.number),
-        }
-        self.spool.steps.put(step.number, pack(record))
-        self._confirmer.catch_up()
-        self._release_dropped()
-        self._window.trim(self.spool.budget - self._weights.bytes_held)
-        self._keep_weights(step.number)
-        for stored in entry.batches:
+        fetches = list(map(_number, batches[:_MAX_BATCHES_PER_STEP]))
+        rng = None if pass_.at_fetch else spool.add_rng(self._rng.read(self.device.rng_state()))
+        epoch, rates = self._last_epoch if self.epoch is None else self.epoch, self.models.rates()[:_MAX_RATES]
+        episode = confirmer.health.episode_at(number)
+        spool.steps.put(number, pack((fetches, rng, time.time(), epoch, step.training, rates, pass_.at_fetch, episode)))
+        if confirmer.waiting:
+            confirmer.catch_up()
+        if self.binder.dropped:
+            self._release_dropped()
+        self._window.trim(spool.budget - self._weights.bytes_held)
+        self._keep_weights(number)
+        for stored in batches:
             while stored.on_device:
-                step.extra.put_range(*stored.on_device.popitem())
-        if step.number <= 2 or step.extra.started > self._next_chores:
-            self._do_chores(step.extra.started)
-        self._stop_if_non_finite()
+                measures.put_range(*stored.on_device.popitem())
+        if number <= 2 or measures.started > self._next_chores:
+            self._do_chores(measures.started)
+        if confirmer.fault:
+            self._stop_if_non_finite()
 
     def _do_chores(self, now: float) -> None:
         self.spool.describe_if_changed(sharded=self._weights.sharded)
@@ -236,14 +248,8 @@ class Recorder(StepTracker):
         measures, spent = step.extra, boundary.seconds
         if step.loss is not None:
             measures.put("loss", step.loss)
-        record = {
-            "seconds": perf_counter() - measures.started,
-            "forward": measures.forward_seconds,
-            "hook": spent - self._hook_seconds,
-            "values": measures.on_host,
-            "on_device": list(measures.on_device),
-        }
-        self._hook_seconds = spent
+        seconds, in_hook, self._hook_seconds = perf_counter() - measures.started, spent - self._hook_seconds, spent
+        record = seconds, measures.forward_seconds, in_hook, measures.on_host, list(measures.on_device)
         self.spool.ends.put(step.number, pack(record))
         self._confirmer.post(measures)
         for stored in measures.entry.batches:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from lastgood.hook.structure import tensors_in
+from lastgood.hook.structure import flat_tensors, tensors_in
 from lastgood.hook.torch_private import view_base
 
 LOADER, INPUTS, MARKED = "loader", "inputs", "marked"
@@ -64,7 +64,8 @@ class Fetch:
 
     def remember(self, batch: Any) -> None:
         """Weak references, because the address of a freed tensor is soon another's."""
-        self.tensors = list(map(weakref.ref, map(view_base, islice(tensors_in(batch), _IDENTIFYING_TENSORS))))
+        tensors = flat_tensors(batch, _IDENTIFYING_TENSORS) or islice(tensors_in(batch), _IDENTIFYING_TENSORS)
+        self.tensors = list(map(weakref.ref, map(view_base, tensors)))
 
     def is_among(self, tensor_ids: set[int]) -> bool:
         return any(id(reference()) in tensor_ids for reference in self.tensors)

@@ -85,10 +85,11 @@ class SpoolWriter:
             self._rng = state, self._rngs.append(state)
         return self._rng[1]
 
-    def add_fetch(self, record: Json) -> int:
-        while self.fetches.append(pack(record)) is None:
-            record["fields"].pop()  # statistics give way; the rest of a record always fits
-        return self.fetches.last
+    def add_fetch(self, stored: Stored) -> int:
+        number = self.fetches.last + 1
+        while not self.fetches.put(number, pack(stored.record)):
+            stored.fields.pop()  # statistics give way; the rest of a record always fits
+        return number
 
     def add_event(self, kind: str, **details: Any) -> None:
         self._events.append(pack({"kind": kind, "time": time.time(), **details}))
@@ -109,7 +110,7 @@ class SpoolWriter:
         for name in (*layout.RINGS, layout.VALUES, layout.ARENA, layout.LOADERS, layout.WEIGHTS_LAYOUT):
             if (self.folder / name).exists():
                 shutil.copyfile(self.folder / name, partial / name)
-        names = filter(None, (stored.record["file"] for stored in batches))
+        names = filter(None, (stored.file for stored in batches))
         linked = [f"{layout.BATCHES}/{batch_files.file_of(name)}" for name in names]
         for name in (layout.WEIGHTS, *linked):
             if (self.folder / name).exists():

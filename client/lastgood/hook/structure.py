@@ -5,13 +5,14 @@ import functools
 import io
 import json
 import pickle
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset
 
 MAX_DEPTH = 32
@@ -22,6 +23,7 @@ MAX_TEXT_BYTES = 4 << 20
 ROOT = "batch"
 _SCALARS = frozenset({int, float, bool, type(None)})
 _FLAT, _MAX_FLAT = (list, tuple, dict), 64
+_TENSORS = frozenset({Tensor})
 _OPAQUE = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, Dataset)
 
 
@@ -47,15 +49,15 @@ def children(value: Any, path: str) -> Iterable[tuple[Any, str, Any]]:
     return ((name, f"{path}.{name}", getattr(value, name, None)) for name in names if not name.startswith("__"))
 
 
-def tensors_in(value: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
+def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
         return iter((value,))
-    if type(value) in (list, tuple) and depth and {*map(type, value[:64])} == {torch.Tensor}:
-        return iter(value[:64])
+    if depth and (flat := flat_tensors(value, _MAX_FLAT)):
+        return iter(flat)
     return _nested_tensors(value, depth)
 
 
-def _nested_tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:
+def _nested_tensors(value: Any, depth: int) -> Iterator[Tensor]:
     if depth and type(value) not in _SCALARS and not isinstance(value, str):
         items = value[:64] if type(value) in (list, tuple) else (item for _, _, item in children(value, ""))
         for item in items:
@@ -82,11 +84,11 @@ class Parts:
         if kind is str:
             self._text_bytes += len(value)
             return value if self._text_bytes <= MAX_TEXT_BYTES else self._give_up()
-        if isinstance(value, torch.Tensor) or (kind is numpy.ndarray and value.dtype.kind in "biufc"):
+        if isinstance(value, Tensor) or (kind is numpy.ndarray and value.dtype.kind in "biufc"):
             if len(self.leaves) >= MAX_TENSORS:
                 return self._give_up()
             self.leaves[path] = value
-            self.plain &= kind is torch.Tensor or kind is numpy.ndarray
+            self.plain &= kind is Tensor or kind is numpy.ndarray
             return {"tensor": path}
         if depth >= MAX_DEPTH:
             return self._give_up()
@@ -113,22 +115,27 @@ class Parts:
 
 
 @functools.lru_cache(maxsize=64)
-def _flat_layout(kind: str, keys: tuple[Any, ...]) -> tuple[list[str], Any]:
-    paths = [key_path(ROOT, key) for key in keys]
+def flat_layout(kind: str, keys: tuple[Any, ...]) -> tuple[tuple[str, ...], Any]:
+    """A flat batch's paths and tree."""
+    paths = tuple(key_path(ROOT, key) for key in keys)
     items = [{"tensor": path} for path in paths]
     return paths, {kind: list(zip(keys, items, strict=True)) if kind == "dict" else items}
 
 
-def _take_flat_apart(batch: Any) -> Parts | None:
-    """The usual batch: a short list, tuple or dict of tensors and nothing else."""
+def flat_tensors(batch: Any, most: int) -> Collection[Tensor]:
+    """The values of a short list, tuple or dict of tensors and nothing else; none for any other batch."""
     kind = type(batch)
-    if kind not in _FLAT or len(batch) > _MAX_FLAT or (kind is dict and {*map(type, batch)} != {str}):
-        return None
+    if kind not in _FLAT or len(batch) > most or (kind is dict and {*map(type, batch)} != {str}):
+        return ()
     values = batch.values() if kind is dict else batch
-    if {*map(type, values)} != {torch.Tensor}:
+    return values if _TENSORS.issuperset(map(type, values)) else ()
+
+
+def _take_flat_apart(batch: Any) -> Parts | None:
+    if not (tensors := flat_tensors(batch, _MAX_FLAT)):
         return None
-    paths, tree = _flat_layout(kind.__name__, tuple(batch if kind is dict else range(len(batch))))
-    return Parts(dict(zip(paths, values, strict=True)), tree)
+    paths, tree = flat_layout(type(batch).__name__, tuple(range(len(batch)) if tensors is batch else batch))
+    return Parts(dict(zip(paths, tensors, strict=True)), tree)
 
 
 def take_apart(batch: Any) -> Parts:
@@ -152,10 +159,10 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         path = self.paths.get(id(value))
         if path is None:
-            if isinstance(value, torch.Tensor | torch.nn.Module | Dataset):
+            if isinstance(value, Tensor | torch.nn.Module | Dataset):
                 raise pickle.PicklingError(f"it hides a {type(value).__name__}")  # which might wait for the device
             return None
-        subclass = isinstance(value, torch.Tensor) and type(value) is not torch.Tensor
+        subclass = isinstance(value, Tensor) and type(value) is not Tensor
         return (path, type(value), vars(value)) if subclass else (path, None, None)
 
 

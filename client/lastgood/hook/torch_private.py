@@ -30,6 +30,8 @@ pin_memory: Any = _utils.pin_memory.pin_memory
 _is_jit_tracing = _C._is_tracing
 _is_transformed = _C._are_functorch_transforms_active
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
+_PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
+_LOSS = torch.nn.modules.loss._Loss
 _GENERATOR_HEAD_BYTES = 256
 
 
@@ -53,11 +55,11 @@ def is_symbolic() -> bool:
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """The dense values that this process holds, or None for a kind of tensor that we cannot read."""
-    if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
+    if type(tensor) not in _PLAIN_TYPES:
         tensor = getattr(tensor, "_local_tensor", tensor)
         if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or torch.nn.parameter.is_lazy(tensor):
             return None
-    return tensor if tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested) else None
+    return tensor if tensor.layout is _STRIDED and not (tensor.is_quantized or tensor.is_nested) else None
 
 
 def by_device_and_type(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
@@ -130,7 +132,7 @@ def is_compiled(module: torch.nn.Module) -> bool:
 
 
 def is_loss_module(module: torch.nn.Module) -> bool:
-    return isinstance(module, torch.nn.modules.loss._Loss)
+    return isinstance(module, _LOSS)
 
 
 def state_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str, bool]]:

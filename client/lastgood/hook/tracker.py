@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled
 
 from lastgood.hook import torch_private
 from lastgood.hook.binding import Binder
@@ -29,8 +30,8 @@ class Step:
     first_module: int | None = None
     backwards: int = 0
     optimized: bool = False
-    loss: torch.Tensor | None = None  # what a loss module or the model returned, until backward says better
-    unscaled: torch.Tensor | None = None
+    loss: Tensor | None = None  # what a loss module or the model returned, until backward says better
+    unscaled: Tensor | None = None
     scaler: Any = None
     extra: Any = None  # the listener's own
 
@@ -137,7 +138,7 @@ class StepTracker:
             return None
         if name is None or self._marks_steps or not is_over or self._feeds_on_loader():
             return None
-        mode = "training" if torch.is_grad_enabled() else "evaluation"
+        mode = "training" if is_grad_enabled() else "evaluation"
         pass_ = self._loose_pass(f"inputs of {name.partition('#')[0]} in {mode}", INPUTS)
         return self._begin_loose(pass_, {"args": args, "kwargs": kwargs}, None, module)
 
@@ -149,7 +150,8 @@ class StepTracker:
     def _bind(self, inputs: Any, module: torch.nn.Module | None, step_is_over: bool) -> bool:
         fetches = self.binder.bind(inputs, self.step.fetches if self.step else [], step_is_over)
         if fetches:
-            self.end_step()
+            if self.step:
+                self.end_step()
             self._begin(fetches, module, inputs)
         return bool(fetches)
 
@@ -164,7 +166,7 @@ class StepTracker:
 
     def _begin(self, fetches: list[Fetch], module: torch.nn.Module | None, inputs: Any) -> None:
         self.steps += 1
-        self.step = Step(self.steps, fetches, torch.is_grad_enabled(), None if module is None else id(module))
+        self.step = Step(self.steps, fetches, is_grad_enabled(), None if module is None else id(module))
         self.step_began(self.step, inputs)
 
     def end_step(self) -> None:
@@ -178,36 +180,39 @@ class StepTracker:
         loss = output if torch_private.is_loss_module(module) else None
         if isinstance(output, Mapping) and "loss" in output:
             loss = output["loss"]
-        if isinstance(loss, torch.Tensor) and loss.dim() == 0 and loss.is_floating_point():
+        if isinstance(loss, Tensor) and loss.dim() == 0 and loss.is_floating_point():
             self.step.loss = loss.detach()
 
     def graph_capture(self) -> None:
         self._graphed = True
 
-    def _begin_unseen_step(self) -> None:
+    def _begin_unseen_step(self) -> Step | None:
         """The forward pass ran inside compiled code, or in no module at all."""
         if self.step is None and self.binder.pending and self.binder.pending[-1].fresh:
             pass_ = self.binder.pending[-1].pass_
             pass_.at_fetch = True
             self._bind(None, None, step_is_over=True)
             pass_.at_fetch = not pass_.in_order
+        return self.step
 
     def loss_scaled(self, scaler: Any, loss: Any) -> None:
         self._begin_unseen_step()
         if self.step and scaler.is_enabled():
             self.step.scaler = weakref.ref(scaler)
-            self.step.unscaled = loss.detach() if isinstance(loss, torch.Tensor) else None
+            self.step.unscaled = loss.detach() if isinstance(loss, Tensor) else None
 
     def backward_starting(self, root: Any) -> None:
-        self._begin_unseen_step()
-        if (step := self.step) is None:
+        if (step := self.step or self._begin_unseen_step()) is None:
             return
         loss, step.unscaled = root if step.unscaled is None else step.unscaled, None
-        if isinstance(loss, list | tuple) and len(loss) == 1:
+        if isinstance(loss, (list, tuple)) and len(loss) == 1:
             loss = loss[0]
-        step.loss = loss.detach() if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None
+        step.loss = loss if isinstance(loss, Tensor) and loss.numel() == 1 else None
         step.training = True
-        self.loss_known(step)
+        try:
+            self.loss_known(step)
+        finally:
+            step.loss = None  # it would keep the graph alive
 
     def backward_done(self) -> None:
         if self.step:
@@ -230,9 +235,8 @@ class StepTracker:
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.models.knows(optimizer):
             self.models.add_optimizer(optimizer)
-        self._begin_unseen_step()
-        if self.step:
-            self.step.optimized = True
+        if step := self.step or self._begin_unseen_step():
+            step.optimized = True
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Lets the hook's other parts work inside the boundary."""
@@ -253,7 +257,7 @@ class StepTracker:
     def name_samples(self, dataset: Any, namer: Callable[[int], str]) -> None:
         self.namers[id(dataset)] = dataset, namer
 
-    def track(self, name: str, tensor: torch.Tensor) -> None:
+    def track(self, name: str, tensor: Tensor) -> None:
         pass
 
     def check(self, condition: Any, message: str) -> None:

@@ -12,6 +12,7 @@ from lastgood.spool.reader import read_row
 
 CAPACITY = ROW_WIDTH - 1
 _ROW_BYTES = ROW_WIDTH * 8
+_WORD = struct.Struct("<d")
 
 
 class Values:
@@ -41,7 +42,7 @@ class Values:
         """True if the row has landed already."""
         start = number % STEP_SLOTS * ROW_WIDTH
         if isinstance(self._device, CpuDevice):
-            struct.pack_into("<d", self._landing, start * 8, number)
+            _WORD.pack_into(self._landing, start * 8, number)
             return True
         if has_cells:
             self._device.copy([self._words[start + 1 : start + ROW_WIDTH]], [self._row])

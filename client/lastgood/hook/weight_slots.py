@@ -26,6 +26,7 @@ class Slots:
         self.pages = Pages(spool / WEIGHTS, WEIGHTS_HEADER + count * self.slot_bytes)
         self.words = self.pages.words(count)
         self.steps = [0] * count
+        self._oldest = 0  # they are used in turn
         starts = [WEIGHTS_HEADER + slot * self.slot_bytes for slot in range(count)]
         self.views = [
             [self.pages.view(start + offset, weight.tensor) for offset, weight in zip(offsets, weights, strict=True)]
@@ -46,9 +47,10 @@ class Slots:
 
     def begin(self, slot: int, word: float) -> None:
         _WORD.pack_into(self.pages.memory, slot * 8, 0)
-        self.steps[slot] = int(word)
+        self.steps[slot], self._oldest = int(word), (slot + 1) % len(self.steps)
 
     def fill(self, slot: int, word: float, sources: list[memoryview]) -> None:
+        self.begin(slot, word)
         pages = self.pages.memory
         for span, source in zip(self._spans[slot], sources, strict=True):
             pages[span] = source
@@ -59,10 +61,8 @@ class Slots:
 
     def free_slot(self, confirmed: int) -> int | None:
         """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
-        oldest, following, *_ = sorted(self.steps)
-        if oldest and following > confirmed:
-            return None
-        return self.steps.index(oldest)
+        slot, steps = self._oldest, self.steps
+        return None if steps[slot] and steps[(slot + 1) % len(steps)] > confirmed else slot
 
 
 def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]]:

@@ -134,8 +134,14 @@ class WeightKeeper:
             on_host = isinstance(device, CpuDevice) and all(weight.tensor.is_cpu for weight in weights)
             host = self._models.on_host = HostWeights(weights) if on_host else None
             sources = host.aliases if host else [weight.tensor.data for weight in weights]
-        if self._slots and (slot := self._slots.free_slot(confirmed)) is not None:
-            self._copy(self._slots, slot, sources, host, step + at_fault / 2, device)
+        if not (slots := self._slots) or (slot := slots.free_slot(confirmed)) is None:
+            return
+        word = step + at_fault / 2
+        if host and host.bytes and self._size < ALWAYS_BELOW:
+            self._credit = min(self._credit, _FIRST_CREDIT_SECONDS)
+            slots.fill(slot, word, host.bytes)
+        else:
+            self._copy(slots, slot, sources, host, word, device)
 
     def _fit_slots(self, device: Device, room: int, forced: bool) -> list[Weight]:
         """The weights to copy; none unless the slots have their shapes."""
@@ -169,9 +175,6 @@ class WeightKeeper:
     ) -> None:
         first_use, is_small = not slots.steps[slot], self._size < ALWAYS_BELOW
         slots.begin(slot, word)
-        if is_small and host and host.bytes:
-            self._credit = min(self._credit, _FIRST_CREDIT_SECONDS)
-            return slots.fill(slot, word, host.bytes)
 
         def copy() -> None:
             started = perf_counter()

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from lastgood import documents
-from lastgood.documents import Json
 from lastgood.hook.mapped_files import MappedFiles
-from lastgood.spool import batch_files, layout
+from lastgood.spool import batch_files, layout, records
 
 MIN_STEPS, USUAL_STEPS, MAX_STEPS = 4, 8, 96
 _USUAL_BYTES = 256 << 20
@@ -20,8 +19,10 @@ _MAX_KEPT_LOADERS = 8
 class Stored:
     """A batch in the spool."""
 
-    record: Json
+    record: tuple[Any, ...]  # for the ring of fetches; complete once the script has the batch
     source: str
+    file: str | None
+    fields: list[list[Any]]  # the record's own list
     size: int
     on_device: dict[str, Any]  # fields to measure once their step begins
     number: int = 0
@@ -55,9 +56,9 @@ class Window:
     def release(self, stored: Stored) -> None:
         self.live.discard(stored)
         self.bytes -= stored.size
-        if stored.record["file"] and not self.files.release(stored.record["file"], reuse=not stored.frozen):
+        if stored.file and not self.files.release(stored.file, reuse=not stored.frozen):
             recycle = stored.size >= batch_files.LARGE and not stored.frozen
-            batch_files.release(self._spool_name, stored.record["file"], recycle=recycle)
+            batch_files.release(self._spool_name, stored.file, recycle=recycle)
 
     def confirm(self, entry: Entry, good: bool) -> None:
         entry.good = good
@@ -84,11 +85,12 @@ class Window:
             oldest = self.kept.pop(next(iter(self.kept)))
             self._last_good.pop(oldest.source, None)
             self.release(oldest)
-        documents.write(self._spool / layout.LOADERS, {key: kept.record for key, kept in self.kept.items()})
+        listed = {source: records.with_keys("fetches", kept.record) for source, kept in self.kept.items()}
+        documents.write(self._spool / layout.LOADERS, listed)
 
     def sweep(self, prefixes: set[str]) -> None:
         """Remove what workers wrote ahead for passes that are over."""
-        used = {stored.record["file"] for stored in self.live} | self.files.file_names()
+        used = {stored.file for stored in self.live} | self.files.file_names()
         for name in os.listdir(self._spool / layout.BATCHES):
             if name not in used and name.partition("-")[0] not in prefixes:
                 batch_files.release(self._spool_name, name, recycle=False)

@@ -20,6 +20,7 @@ from lastgood.spool.layout import BATCHES, FREE
 
 LARGE = 1 << 20
 USE_MARK = "@"  # a batch in a file that is written again and again is named FILE@USE, and its header holds USE
+SHARED = "shared"  # the header's key for its `shared_part`
 _MAX_BUFFERS_PER_CALL = 512
 _SPARE_FILES = 4
 _serial = itertools.count()
@@ -35,6 +36,11 @@ def _claim_free_file(spool: str, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{spool}/{FREE}/{name}", path)
             return
+
+
+def shared_part(entries: Json) -> bytes:
+    """Header entries that many batches have in common, packed once."""
+    return packing.pack(entries)
 
 
 def write(spool: str, prefix: str, header: Json, blobs: Sequence[Any], blob_bytes: int) -> tuple[str, int]:
@@ -95,6 +101,8 @@ def read_header(file: BinaryIO, name: str) -> tuple[Json, int]:
     if _name_in(header, file_of(name)) != name:
         raise FileNotFoundError(name)
     header.pop("use", None)
+    if SHARED in header:
+        header = {**packing.unpack(header.pop(SHARED)), **header}
     return json.loads(json.dumps(header)), file.tell()
 
 

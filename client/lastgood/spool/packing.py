@@ -10,7 +10,7 @@ from typing import Any
 from zlib import crc32
 
 HEAD = struct.Struct("<II")
-_VERSION = 4  # the same in every Python since 3.4
+_VERSION = 2  # later ones keep a table of the objects seen so far, which costs more than it saves here
 
 
 def pack(value: Any) -> bytes:

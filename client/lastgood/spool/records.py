@@ -72,5 +72,18 @@ _SHAPES: dict[str, dict[str, Check]] = {
 }
 
 
+# A rank writes these records in every step, and as bare tuples they take half the time to pack.
+KEYS = {
+    "fetches": ("source", "kind", "ordinal", "pass", "position", "file", "wait", "fields", "rng", "in_order", "epoch"),
+    "steps": ("fetches", "rng", "time", "epoch", "training", "rates", "at_fetch", "episode"),
+    "ends": ("seconds", "forward", "hook", "values", "on_device"),
+}
+
+
+def with_keys(ring: str, record: Any) -> Any:
+    keys = KEYS.get(ring, ())
+    return dict(zip(keys, record, strict=True)) if type(record) is tuple and len(record) == len(keys) else record
+
+
 def is_well_formed(ring: str, record: Any) -> bool:
     return isinstance(record, dict) and all(check(record.get(key)) for key, check in _SHAPES.get(ring, {}).items())

@@ -9,7 +9,7 @@ from pathlib import Path
 from lastgood.documents import Json
 from lastgood.spool import packing
 from lastgood.spool.layout import RINGS
-from lastgood.spool.records import is_well_formed
+from lastgood.spool.records import is_well_formed, with_keys
 
 _WORD = struct.Struct("<Q")
 _HEAD = struct.Struct("<QI")  # the commit word, which is the record's number, and its length
@@ -84,7 +84,7 @@ class RingReader:
         return data if self._number_in(number) == number else None
 
     def record(self, number: int | None) -> Json | None:
-        value = packing.unpack(self.get(number) or b"")
+        value = with_keys(self._name, packing.unpack(self.get(number) or b""))
         return value if is_well_formed(self._name, value) else None
 
     def newest(self) -> int:

@@ -56,6 +56,10 @@ class Learning:
             known.limits, known.steps, known.followed, known.generation = [], 0, 0, None
         return known
 
+    def has_work(self, known: Knowledge) -> bool:
+        """False if `follow` would do nothing."""
+        return bool(self._lessons) or self._learner.is_on or (known.is_learning and not suspension.compiles_functions())
+
     def follow(self, known: Knowledge, leaves: Mapping[str, Any], about: Any) -> Lesson | None:
         if not known.is_learning or suspension.compiles_functions():
             self._stop_if_idle(known)

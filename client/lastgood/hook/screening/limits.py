@@ -19,6 +19,7 @@ _MAX_VALUES = 8
 
 # One subscript, such as [:, 1:]: per dimension an int, a (start, stop) pair, or "...".
 Subscript = tuple[int | str | tuple[int | None, int | None], ...]
+Placed = tuple[int, float, float]  # a field's position in its batch, and the two ends of a limit on it
 
 
 def _bound(value: Any) -> float | None:
@@ -52,8 +53,12 @@ class Limit(NamedTuple):
         return self.field + "".join(f"[{', '.join(map(text, one))}]" for one in self.subscripts)
 
     @property
+    def ends(self) -> tuple[float, float]:
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+
+    @property
     def allowed(self) -> str:
-        low, high = -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
+        low, high = self.ends
         return f"[{low:.12g}, {high:.12g}]" + ("" if self.ignore is None else f" or {self.ignore:.12g}")
 
     def applies_to(self, path: str) -> bool:
@@ -113,6 +118,10 @@ class Breach:
 
 def declared_in(entries: Iterable[Json]) -> list[Limit]:
     return [declared(entry["field"], *map(entry.get, ("low", "high", "ignore"))) for entry in entries]
+
+
+def place(limits: Iterable[Limit], paths: Sequence[str]) -> list[Placed]:
+    return [(at, *limit.ends) for limit in limits for at, path in enumerate(paths) if limit.applies_to(path)]
 
 
 def size_of(indices: Any) -> int | None:

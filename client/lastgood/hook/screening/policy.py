@@ -30,6 +30,7 @@ from lastgood.spool import layout
 
 _RECORDS_PER_SECOND = 20
 _MAX_SAMPLES_NAMED = 64
+_UNSETTLED: tuple[Any, list[limits.Placed]] = (None, [])
 
 
 @dataclass(slots=True)
@@ -55,6 +56,7 @@ class Screening:
         self._published: Any = None
         self._skipped: set[tuple[str, int]] = set()
         self._skips = 0
+        self._settled: dict[str, tuple[Any, list[limits.Placed]]] = {}  # for loaders that have nothing left to learn
         self._spares: dict[str, Any] = {}
         self._recorded = (0, 0)  # this second, and how many events it has had
         self._sections: quarantine_file.Sections | None = None
@@ -75,6 +77,20 @@ class Screening:
         if content != self._published:
             self._published, self.revision = content, self.revision + 1
             documents.write(self._spool.folder / layout.LIMITS, {**content, "revision": self.revision})
+
+    def clears(self, source: str, written: Written, generation: int, learns: bool) -> bool:
+        """True if its statistics alone show that `admit` and `follow` would do nothing with this batch."""
+        stamp, (settled_at, placed) = (written.paths, generation, self.revision), self._settled.get(source, _UNSETTLED)
+        if stamp != settled_at:
+            known = self.learning.of(source, generation)
+            if not written.paths or self._settings.on_fault == "skip" or (learns and self.learning.has_work(known)):
+                return False
+            self._settled[source] = stamp, (placed := limits.place(self.limits_of(known), written.paths))
+        for position, low, high in placed:
+            field = written.fields[position]
+            if field[3] < low or field[4] > high:
+                return False
+        return True
 
     def admit(self, arrival: Arrival, written: Written, stored: Stored, generation: int) -> tuple[Any, Any] | None:
         """Returns the batch and indices to use instead, under `skip`. Raises BadBatchError to stop the run."""

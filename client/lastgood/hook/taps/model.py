@@ -5,15 +5,17 @@
 
 import functools
 import threading
+from threading import get_ident
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch import Tensor, cuda
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lastgood.hook.boundary import boundary
 from lastgood.hook.taps import suspension
-from lastgood.hook.torch_private import is_symbolic, never_compile
+from lastgood.hook.torch_private import is_loss_module, is_symbolic, never_compile
 from lastgood.imports import when_imported
 
 
@@ -38,7 +40,7 @@ this_thread = _ThisThread()
 def is_observable() -> bool:
     if boundary.listener is None or this_thread.fetching or is_symbolic():
         return False
-    if torch.cuda.is_initialized() and _is_capturing():
+    if cuda.is_initialized() and _is_capturing():
         boundary("graph_capture")
         return False
     return True
@@ -54,7 +56,7 @@ def _is_capturing() -> bool:
 
 @never_compile
 def _is_training_thread() -> bool:
-    current = threading.get_ident()
+    current = get_ident()
     if gate.thread is None or current == _MAIN_THREAD:
         gate.thread = current
     return gate.thread == current
@@ -79,22 +81,23 @@ def _tap_forward() -> None:
 
     @never_compile
     def call_root(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (is_observable() and _is_training_thread()):
+        if not (is_observable() and (gate.thread == get_ident() or _is_training_thread())):
             return original(module, *args, **kwargs)
         if (replaced := boundary("forward", module, args, kwargs)) is not None:
             args, kwargs = replaced["args"], replaced["kwargs"]
         gate.busy = True
         try:
-            output = call(module, *args, **kwargs)
+            output = (original if suspension.state.learner is None else call)(module, *args, **kwargs)
         finally:
             gate.busy = False
-        if not isinstance(output, torch.Tensor) or isinstance(module, torch.nn.modules.loss._Loss):
+        if not isinstance(output, Tensor) or is_loss_module(module):
             boundary("forward_done", module, output)
         return output
 
     @never_compile
     def _wrapped_call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or (gate.busy and suspension.state.learner is None):
+        # Every layer passes here. Dynamo must not see the gate, and asking it is cheaper than `is_compiling`.
+        if is_dynamo_compiling() or (gate.busy and suspension.state.learner is None) or is_compiling():
             return original(self, *args, **kwargs)
         return call(self, *args, **kwargs) if gate.busy else call_root(self, args, kwargs)
 

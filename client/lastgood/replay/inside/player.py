@@ -194,7 +194,7 @@ class Player(StepTracker):
         if step.extra.step and step.loss is not None and (loss := torch_private.local_part(step.loss)) is not None:
             step.extra.loss = loss.item()
             if documents.is_non_finite(step.extra.loss):
-                self.went_non_finite(step.extra, "loss", loss)
+                self.went_non_finite(step.extra, "loss", loss.detach())
         step.loss = None
 
     def gradients_known(self, step: Step) -> None:
