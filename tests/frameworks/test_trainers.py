@@ -21,6 +21,12 @@ def test_hf_trainer(stack):
     assert (incident["family"], incident["failure"]["values"]) == ("index_range", [32])
 
 
+def test_hf_trainer_stopped_while_it_fetches_the_batches_to_accumulate(stack):
+    result = stack.space.lastgood("run", "--on-fault", "stop", "--", sys.executable, "hf_trainer.py", "bad=77")
+    assert "before the device saw this batch" in result.stderr
+    stack.assert_names(stack.space.incident(), "hf_trainer.py", sample=77)
+
+
 def test_hf_trainer_under_ddp(stack):
     stack.assert_unharmed(*launcher(2), "hf_trainer.py", "ddp")
     incident = stack.fail(*launcher(2), "hf_trainer.py", "ddp", "bad=77")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lastgood import places
+from lastgood.documents import Json
 from lastgood.errors import BadBatchError
 from lastgood.hook import devices, torch_private
 from lastgood.hook.batch_writer import Destination, Written, plain_indices
@@ -59,6 +60,7 @@ class Recorder(StepTracker):
         self._last_epoch = 0
         self._next_chores = self._hook_seconds = 0.0
         self._device_generation = -1
+        self._refused: Stored | None = None
         self._stopped = False
 
     def _open(self) -> None:
@@ -124,7 +126,8 @@ class Recorder(StepTracker):
         else:
             parts = take_apart(batch)
             written = written or self._intake.write(pass_, batch, parts, indices, rng)
-            arrival = Arrival(pass_.source.key, pass_.extra.loader(), batch, parts.leaves, indices, self.steps + 1)
+            step = self._step_of_arrival(pass_)
+            arrival = Arrival(pass_.source.key, pass_.extra.loader(), batch, parts.leaves, indices, step)
             replaced = self._screen(pass_, arrival, written, wait, learns)
         if self.binder.dropped:
             self._release_dropped()
@@ -135,8 +138,7 @@ class Recorder(StepTracker):
         try:
             replaced = self._screening.admit(arrival, written, stored, self.models.generation)
         except BadBatchError:
-            pass_.held = pass_.at_fetch = False
-            self.add_fetch(pass_, batch, stored)  # it is the evidence
+            self._keep_refused(pass_, batch, stored)
             raise
         if replaced:
             self._window.release(stored)
@@ -146,6 +148,18 @@ class Recorder(StepTracker):
             stored.lesson = self._screening.follow(arrival)
         self.add_fetch(pass_, batch, stored)
         return replaced and (batch,)
+
+    def _keep_refused(self, pass_: Pass, batch: Any, stored: Stored) -> None:
+        """It is the evidence, so it goes on record as the next up, before any that the loop has fetched ahead."""
+        in_order, self._refused = pass_.in_order, stored
+        pass_.held = pass_.at_fetch = pass_.in_order = False
+        self.add_fetch(pass_, batch, stored)
+        pass_.in_order = in_order
+
+    def _step_of_arrival(self, pass_: Pass) -> int:
+        if self.settings.on_fault == "stop" or not (pass_.held or pass_.in_order):
+            return self.steps + 1
+        return self.steps + 1 + len(pass_.ahead) + len(self.binder.of_pass(pass_))
 
     def pass_ended(self, pass_: Pass) -> None:
         super().pass_ended(pass_)
@@ -285,11 +299,20 @@ class Recorder(StepTracker):
         if not self.is_open or self.spool.ending.error:
             return
         described = describe_error(error)
-        self.spool.ending.note(error=described)
+        self.spool.ending.note(error={**described, "before_forward": self._came_before_forward(described)})
         if described["on_device"]:
             boundary.listener, self._stopped = None, True
         elif self.step and not self._stopped and not self.step.optimized and described["family"]:
             self._keep_weights(self.step.number, at_fault=True)
+
+    def _came_before_forward(self, error: Json) -> bool:
+        """True if it struck after a fetch, and before that batch's step began."""
+        if error["on_device"] or self._stopped or not self.binder.pending:
+            return False
+        newest = self.binder.pending[-1]
+        if self.step is None or (error["by_policy"] and newest.payload is self._refused):
+            return True
+        return self.step.optimized and newest.fresh and not newest.pass_.in_order  # as for a pass between two steps
 
     def exiting(self) -> None:
         if not self.is_open:
