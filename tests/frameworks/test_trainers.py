@@ -27,6 +27,13 @@ def test_hf_trainer_stopped_while_it_fetches_the_batches_to_accumulate(stack):
     stack.assert_names(stack.space.incident(), "hf_trainer.py", sample=77)
 
 
+@pytest.mark.parametrize(("command", "sample"), [("hf_trainer.py", 77), ("lit.py stream", None)])
+def test_an_op_before_the_model_in_a_trainer_that_fetches_ahead(stack, command, sample):
+    incident = stack.fail(sys.executable, *command.split(), "one_hot", "bad=77")
+    stack.assert_names(incident, command.split()[0], sample=sample, mark="# before the model")
+    assert sample or values_of(incident)["batch[2]"] == 77
+
+
 def test_hf_trainer_under_ddp(stack):
     stack.assert_unharmed(*launcher(2), "hf_trainer.py", "ddp")
     incident = stack.fail(*launcher(2), "hf_trainer.py", "ddp", "bad=77")

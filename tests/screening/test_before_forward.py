@@ -19,12 +19,15 @@ SCRIPT = """
         return loader
 
     def one_ahead():
-        return (batch for batch, _ in itertools.pairwise(loader))
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(loader, [None])))
 
     def in_bursts():
         batches = iter(loader)
         while burst := list(itertools.islice(batches, 3)):
             yield from burst
+
+    def copied():  # as a move to a GPU does, it hides which fetched tensors reach the model
+        return ([tensor.clone() for tensor in batch] for batch in in_bursts())
 
     def between_two_steps():
         for number, batch in enumerate(loader, 1):
@@ -35,8 +38,11 @@ SCRIPT = """
     for inputs, targets in globals()[sys.argv[1]]():
         if "one_hot" in sys.argv:
             targets = F.one_hot(targets, 4).float()
-        F.cross_entropy(model(inputs), targets).backward()
+        for _ in range(2 if "twice" in sys.argv else 1):
+            F.cross_entropy(model(inputs), targets % 4 if "metric" in sys.argv else targets).backward()
         optimizer.step()
+        if "metric" in sys.argv:
+            F.one_hot(targets, 4)
 """
 
 
@@ -53,14 +59,29 @@ def test_a_refused_batch_is_the_failing_one_without_a_replay(space, loop, step):
     assert indices_in(space, incident, "failing") == [80, 81, 82, 83]
 
 
-@pytest.mark.parametrize(("switches", "policy"), [([], "stop"), (["one_hot"], "record")])
-def test_a_batch_that_was_fetched_behind_others_is_diagnosed(space, switches, policy):
-    space.run(space.write(SCRIPT), "in_bursts", *switches, flags=["--on-fault", policy])
+@pytest.mark.parametrize(
+    ("switches", "policy", "step"),
+    [
+        ("in_bursts", "stop", 19),
+        ("in_bursts one_hot", "record", 21),
+        ("one_ahead one_hot", "record", 21),
+        ("copied one_hot", "record", 21),
+        ("one_ahead metric", "record", 21),
+        ("one_ahead twice", "record", 21),
+    ],
+)
+def test_a_batch_that_was_fetched_with_others_is_diagnosed(space, switches, policy, step):
+    space.run(space.write(SCRIPT), *switches.split(), flags=["--on-fault", policy])
     incident = space.incident()
-    assert (incident["verdict"], [sample["index"] for sample in incident["samples"]]) == ("reproduced", [81])
+    assert (incident["verdict"], incident["step"]) == ("reproduced", step)
+    assert [sample["index"] for sample in incident["samples"]] == [81]
+    found = space.lastgood("scan", incident["id"], "--json")
+    assert [sample["index"] for sample in json.loads(found.stdout)["samples"]] == [81]
 
 
-@pytest.mark.parametrize(("loop", "step"), [("plain", 21), ("between_two_steps", 7)])
+@pytest.mark.parametrize(
+    ("loop", "step"), [("plain", 21), ("one_ahead", 21), ("in_bursts", 21), ("between_two_steps", 7)]
+)
 def test_an_error_before_the_forward_pass_belongs_to_the_batch_just_fetched(space, loop, step):
     space.run(space.write(SCRIPT), loop, "one_hot", flags=["--no-replay"])
     incident = space.incident()

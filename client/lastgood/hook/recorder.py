@@ -299,20 +299,21 @@ class Recorder(StepTracker):
         if not self.is_open or self.spool.ending.error:
             return
         described = describe_error(error)
-        self.spool.ending.note(error={**described, "before_forward": self._came_before_forward(described)})
+        self.spool.ending.note(error={**described, "before_forward": self._came_before_forward(error, described)})
         if described["on_device"]:
             boundary.listener, self._stopped = None, True
         elif self.step and not self._stopped and not self.step.optimized and described["family"]:
             self._keep_weights(self.step.number, at_fault=True)
 
-    def _came_before_forward(self, error: Json) -> bool:
+    def _came_before_forward(self, error: BaseException, described: Json) -> bool:
         """True if it struck after a fetch, and before that batch's step began."""
-        if error["on_device"] or self._stopped or not self.binder.pending:
+        if described["on_device"] or self._stopped or not self.binder.pending:
             return False
         newest = self.binder.pending[-1]
-        if self.step is None or (error["by_policy"] and newest.payload is self._refused):
+        if self.step is None or (described["by_policy"] and newest.payload is self._refused):
             return True
-        return self.step.optimized and newest.fresh and not newest.pass_.in_order  # as for a pass between two steps
+        is_between_steps = self.step.optimized and newest.fresh and not newest.pass_.in_order  # as an evaluation is
+        return is_between_steps or self.being_prepared(error) is not None
 
     def exiting(self) -> None:
         if not self.is_open:

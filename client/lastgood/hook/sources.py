@@ -36,6 +36,7 @@ class Pass:
     in_order: bool = False  # the script takes its batches oldest first, not newest
     in_bursts: bool = False
     by_identity: bool = False  # the fetched tensors themselves reach the model
+    revisits: bool = False  # a step has called its first module again, as an inner loop over one batch does
     at_fetch: bool = False  # no forward pass is visible, so a step begins with its fetch
     callers: list[tuple[int, Any, int]] = field(default_factory=list)
     ahead: list["Fetch"] = field(default_factory=list)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from lastgood.hook import torch_private
+from lastgood.hook import loop_position, torch_private
 from lastgood.hook.binding import Binder
 from lastgood.hook.ending import describe_error, mark_as_loader_error
 from lastgood.hook.models import Models
@@ -33,6 +33,7 @@ class Step:
     loss: Tensor | None = None  # what a loss module or the model returned, until backward says better
     unscaled: Tensor | None = None
     scaler: Any = None
+    began_at: loop_position.Position | None = None  # only in a loop that fetches ahead
     extra: Any = None  # the listener's own
 
 
@@ -136,6 +137,8 @@ class StepTracker:
         is_over = step is None or step.backwards > 0 or step.first_module == id(module)
         if self.binder.pending and self._bind((args, kwargs), module, is_over):
             return None
+        if step and step.first_module == id(module):
+            step.fetches[0].pass_.revisits = True
         if name is None or self._marks_steps or not is_over or self._feeds_on_loader():
             return None
         mode = "training" if is_grad_enabled() else "evaluation"
@@ -167,7 +170,19 @@ class StepTracker:
     def _begin(self, fetches: list[Fetch], module: torch.nn.Module | None, inputs: Any) -> None:
         self.steps += 1
         self.step = Step(self.steps, fetches, is_grad_enabled(), None if module is None else id(module))
+        if fetches[0].pass_.in_order:
+            self.step.began_at = loop_position.here()
         self.step_began(self.step, inputs)
+
+    def being_prepared(self, error: BaseException | None = None) -> Fetch | None:
+        """In a loop that fetches ahead: the next batch, if the loop is, or raised, before its forward pass."""
+        if self.step is None or self.step.began_at is None:
+            return None
+        pass_ = self.step.fetches[0].pass_
+        if pass_.revisits or not self.binder.of_pass(pass_):
+            return None
+        now = loop_position.of_error(error) if error else loop_position.here()
+        return self.binder.next_up(pass_) if loop_position.has_come_round(self.step.began_at, now) else None
 
     def end_step(self) -> None:
         step, self.step = self.step, None

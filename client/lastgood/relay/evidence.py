@@ -39,7 +39,7 @@ def step_at_fault(ending: Json, recent: list[Json]) -> Json:
     error = ending.get("error")
     on_host = ending["how"] in ("killed", "out_of_memory") or (error and not error["on_device"])
     unfinished = [] if on_host else recent[finished:]
-    step = next(iter(faulty or unfinished or recent[-1:]), {"step": 0, "epoch": None})
+    step: Json = next(iter(faulty or unfinished or recent[-1:]), {"step": 0, "epoch": None})
     is_the_next = not faulty and error and error.get("before_forward")
     return {"step": step["step"] + 1, "epoch": step["epoch"]} if is_the_next else step
 

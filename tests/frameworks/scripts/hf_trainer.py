@@ -24,6 +24,15 @@ arguments = TrainingArguments(
     use_cpu=DEVICE == "cpu",
     ddp_backend="gloo" if "ddp" in SWITCHES else None,
 )
-trainer = Trainer(model=model, args=arguments, train_dataset=rows[:96], eval_dataset=rows[96:])
+
+
+class Smoothing(Trainer):
+    def compute_loss(self, model, inputs, **options):
+        torch.nn.functional.one_hot(inputs["labels"], 32)  # before the model
+        return super().compute_loss(model, inputs, **options)
+
+
+kind = Smoothing if "one_hot" in SWITCHES else Trainer
+trainer = kind(model=model, args=arguments, train_dataset=rows[:96], eval_dataset=rows[96:])
 trainer.train(resume_from_checkpoint="output/checkpoint-1" if "resume" in SWITCHES else None)  # fails
 say_weights(model)

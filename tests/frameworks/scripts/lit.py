@@ -12,6 +12,8 @@ class Classifier(lightning.LightningModule):
         self.network = network()
 
     def training_step(self, batch, _index):
+        if "one_hot" in SWITCHES:
+            F.one_hot(batch[1], self.network[-1].out_features)  # before the model
         return F.cross_entropy(self.network(batch[0].clone()), batch[1])  # fails
 
     def validation_step(self, batch, _index):

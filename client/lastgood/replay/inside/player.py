@@ -221,8 +221,10 @@ class Player(StepTracker):
         assert cue.step
         return bool(cue.non_finite) and (cue.non_finite == "weights" or not cue.step["good"])
 
-    def active_cue(self) -> Cue:
-        """Whose work is running now. Code between a fetch and its forward pass belongs to the fetched batch."""
+    def active_cue(self, error: BaseException | None = None) -> Cue:
+        """Whose work is running, or raised `error`. Code that leads up to a batch's forward pass is that batch's."""
+        if not gate.busy and (fetch := self.being_prepared(error)):
+            return fetch.payload
         waiting = [fetch for fetch in self.binder.pending if fetch.fresh]
         if waiting and self.step is None:
             return self.binder.next_up(waiting[-1].pass_).payload
@@ -243,7 +245,7 @@ class Player(StepTracker):
         raise NotImplementedError
 
     def failed(self, error: BaseException) -> None:
-        self.script_failed(self.active_cue(), describe_error(error), error)
+        self.script_failed(self.active_cue(error), describe_error(error), error)
 
     def exiting(self) -> None:
         self.end_step()
