@@ -181,7 +181,7 @@ class StepTracker:
         pass_ = self.step.fetches[0].pass_
         if pass_.revisits or not self.binder.of_pass(pass_):
             return None
-        now = loop_position.of_error(error) if error else loop_position.here()
+        now = loop_position.here() if error is None else loop_position.of_error(error)
         return self.binder.next_up(pass_) if loop_position.has_come_round(self.step.began_at, now) else None
 
     def end_step(self) -> None:
