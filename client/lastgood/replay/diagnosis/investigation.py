@@ -42,11 +42,13 @@ class Investigation:
     def _loader(self, entry: RecordedBatch) -> Callable[[RecordedBatch], Any]:
         player = self._player
         return functools.partial(
-            player.load, loader=player.loaders.get(entry.source), start=self._starts.get(entry.source)
+            player.batches.load, loader=player.loaders.get(entry.source), start=self._starts.get(entry.source)
         )
 
     def _good_batches(self) -> dict[str, Callable[[], Any]]:
-        pairs = ((entry, self._player.good_batch(entry.source, self._failing.step)) for entry in self._failing.batches)
+        pairs = (
+            (entry, self._player.batches.good(entry.source, self._failing.step)) for entry in self._failing.batches
+        )
         return {entry.source: functools.partial(self._loader(entry), good) for entry, good in pairs if good}
 
     def _blame(self, origin: Origin, seen: str) -> None:
@@ -119,7 +121,7 @@ class Investigation:
 
     def _is_too_short(self, entry: RecordedBatch, batches: TrialBatches) -> Generator[Trial, bool | None, bool]:
         """Whether good samples fail as well, in a batch as short as this one."""
-        good = self._player.good_batch(entry.source, self._failing.step)
+        good = self._player.batches.good(entry.source, self._failing.step)
         if good is None or (usual := batches.size_of(good)) <= batches.size:
             return False
         for first in (0, usual - batches.size):
@@ -160,7 +162,7 @@ class Investigation:
         return (yield from self._try(key, lambda: keep(kept), purpose))
 
     def _search(self, entry: RecordedBatch, batches: TrialBatches, bad: search.BadRows) -> TrialSequence:
-        key, good = entry.source, self._player.good_batch(entry.source, self._failing.step)
+        key, good = entry.source, self._player.batches.good(entry.source, self._failing.step)
         if batches.only_resembles_recording and (yield from self._try(key, batches.refetched, "fetching it again")):
             batches.use_fetched_samples()
         for keep, passing in batches.candidates(good):

@@ -36,7 +36,7 @@ class LoaderInquiry:
         self._found, self._player, self._guard, self._entry = found, player, guard, entry
         self._loader, self._dataset, self._start = loader, loader.dataset, start
         self._states = player.recorded.rng(entry.built_rng)
-        indices = player.indices_of(entry, loader)
+        indices = player.batches.indices_of(entry, loader)
         self._is_batched = isinstance(indices, list)
         self._indices = [indices] if isinstance(indices, int) else indices or []
         self._signature = ""
@@ -64,7 +64,7 @@ class LoaderInquiry:
     def _fails_as_recorded(self) -> bool:
         """Under the guard, which sees it if an op rejects a value."""
         self._guard.checks_loaders, self._guard.follows_non_finite = bool(self._indices), False
-        error = _error_of(self._player.build, self._entry, self._loader, self._start)
+        error = _error_of(self._player.batches.build, self._entry, self._loader, self._start)
         self._guard.checks_loaders = False
         if error is None:
             return False
@@ -91,8 +91,8 @@ class LoaderInquiry:
         return False if error is None else signature(describe_error(error)) == self._signature or None
 
     def _other_batches(self) -> Iterator[list[int]]:
-        if good := self._player.good_batch(self._entry.source):
-            indices = self._player.indices_of(good, self._loader)
+        if good := self._player.batches.good(self._entry.source):
+            indices = self._player.batches.indices_of(good, self._loader)
             yield [indices] if isinstance(indices, int) else indices or []
         size, length = len(self._indices), len(self._dataset)
         for first in range(0, length, -(-length // _OTHER_BATCHES)):

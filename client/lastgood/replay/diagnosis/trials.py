@@ -103,7 +103,10 @@ class Trials(Player[Trial]):
             if self._has_baseline:
                 yield from self._trial_batches(entry, loader, start)
                 return
-            yield self.load(self.good_batch(entry.source, self._failing.step) or entry, loader, start), Delivery()
+            yield (
+                self.batches.load(self.batches.good(entry.source, self._failing.step) or entry, loader, start),
+                Delivery(),
+            )
 
     def take_over(self, due: DueBatch, loader: Any, start: Start) -> Supply[Trial] | None:
         if due.batch.unbuilt and due.step is self._failing:
@@ -120,7 +123,7 @@ class Trials(Player[Trial]):
             before, trial = trial, self._current_trial()
             repeats = repeats + 1 if trial is before else 0
             make = trial.batches.get(entry.source)
-            batch = self._marked(make() if make else self.load(entry, loader, start))
+            batch = self._marked(make() if make else self.batches.load(entry, loader, start))
             yield batch, Delivery(self._failing, entry, trial)
 
     def _marked(self, batch: Any) -> Any:

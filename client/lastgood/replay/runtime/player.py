@@ -6,7 +6,6 @@ import itertools
 import math
 import os
 import sys
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +13,11 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
-from lastgood.batches import datasets, refetch
 from lastgood.batches.refetch import loading
 from lastgood.batches.sources import Fetch, Pass, length_of
-from lastgood.errors import LastgoodError
 from lastgood.intercept import cells, events
 from lastgood.intercept.events import Start
 from lastgood.intercept.threads import watched
-from lastgood.records.batches import Indices
 from lastgood.records.captures import ErrorReport
 from lastgood.records.conclusions import Failure
 from lastgood.records.kinds import Method, NonFinite, SourceKind
@@ -29,8 +25,9 @@ from lastgood.records.recording import RecordedBatch, RecordedStep, Snapshot
 from lastgood.records.replays import Plan, ProcessResult, Progress
 from lastgood.replay import exchange
 from lastgood.replay.runtime import state
+from lastgood.replay.runtime.batches import Batches
 from lastgood.replay.runtime.coasting import Coasting
-from lastgood.replay.runtime.recorded import Recorded, UnusableBatchError
+from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.runtime.schedule import DueBatch, Schedule
 from lastgood.replay.runtime.shards import ShardLoader
 from lastgood.replay.standins import own_gpu, rank_zero
@@ -44,11 +41,6 @@ from lastgood.tensors import rng, statistics, torch_private
 Test = TypeVar("Test")  # what a player tries out with a batch
 _exit = os._exit
 _RERUN_MARGIN = 8  # steps beyond the recorded ones
-_STREAM_SECONDS = 20
-_OTHER_DATASET = (
-    "the dataset's length or order is not the job's, so the recorded indices stand for other samples; "
-    "`lastgood scan` checks the dataset as it is now"
-)
 
 
 @dataclass(eq=False)
@@ -82,6 +74,7 @@ class Player(Generic[Test]):
         self.wanted = [step for step in self.recording.steps if step.step in plan.steps]
         self.reruns = plan.method == Method.RERUN
         self.schedule = Schedule(self.wanted, self.recording.sources, plan.method)
+        self.batches = Batches(recorded, self.give_up)
         self.loaders: dict[str, Any] = {}
         self._weights = state.WeightLoader(self.models, recorded.note)
         self._loaded_snapshot: Snapshot | None = None
@@ -125,9 +118,9 @@ class Player(Generic[Test]):
             delivery = Delivery[Test](due.step, due.batch)
             if due.batch.unbuilt:
                 self._unbuilt = delivery
-                yield self.build(due.batch, loader, start), delivery
+                yield self.batches.build(due.batch, loader, start), delivery
             else:
-                yield self.load(due.batch, loader, start, self.plan.refetch), delivery
+                yield self.batches.load(due.batch, loader, start, self.plan.refetch), delivery
         if recorded_pass is None:
             yield from self._fill_pass(key, loader, pass_, start)
 
@@ -137,9 +130,9 @@ class Player(Generic[Test]):
 
     def _fillers(self, key: str | None, loader: Any, start: Start) -> Supply[Test]:
         """Batches that only move the script along: a good one again and again, or else the loader's own."""
-        if good := self.good_batch(key):
-            yield self.load(good, loader, start), Delivery()
-            batch = self.load(good, loader, start)
+        if good := self.batches.good(key):
+            yield self.batches.load(good, loader, start), Delivery()
+            batch = self.batches.load(good, loader, start)
             yield from ((_copy_of(batch), Delivery()) for _ in itertools.count())
         else:
             yield from ((batch, Delivery()) for batch in start())
@@ -154,58 +147,6 @@ class Player(Generic[Test]):
                 yield from self.supply(loader, pass_, start)
                 return
 
-    def good_batch(self, key: str | None, before: float = math.inf) -> RecordedBatch | None:
-        """The oldest batch of a source that the job finished well; a newer one may only have looked so."""
-        steps = [step for step in self.recording.steps if step.step < before and step.good]
-        batches = [*self.recording.kept, *(batch for step in steps for batch in step.batches)]
-        usable = (batch for batch in batches if batch.source == key and batch.path and not batch.unbuilt)
-        return max(usable, key=self._size_of, default=None)  # a pass's last batch may be too short for other steps
-
-    def _size_of(self, batch: RecordedBatch) -> int:
-        indices = self.recorded.header(batch).indices
-        return len(indices) if isinstance(indices, list) else 1
-
-    def indices_of(self, batch: RecordedBatch, loader: Any) -> Indices:
-        """Only if they still stand for the job's samples."""
-        try:
-            indices = self.recorded.header(batch).indices
-        except (UnusableBatchError, LastgoodError) as error:
-            self.give_up(str(error))
-        if indices is not None and batch.listing not in (None, datasets.listing(loader.dataset)):
-            self.give_up(_OTHER_DATASET)
-        return indices
-
-    def build(self, batch: RecordedBatch, loader: Any, start: Start) -> Any:
-        """For a batch that the job's loader could not build. What the loader raises now goes to the caller."""
-        if (indices := self.indices_of(batch, loader)) is not None:
-            return refetch.batch_of(loader, indices, self.recorded.rng(batch.built_rng))
-        deadline, batches = time.monotonic() + _STREAM_SECONDS, start()
-        try:
-            for _ in range(batch.position):
-                next(batches)
-                if time.monotonic() > deadline:
-                    self.give_up(f"the stream did not get to its batch {batch.position + 1} in {_STREAM_SECONDS} s")
-        except Exception as error:  # also its end
-            self.give_up(f"the stream stops with {type(error).__name__} before its batch {batch.position + 1}")
-        for built in batches:
-            return built
-        self.give_up(f"the stream ends before its batch {batch.position + 1}")
-
-    def load(self, batch: RecordedBatch, loader: Any, start: Start | None, fetch_again: bool = False) -> Any:
-        def from_loader() -> Any:
-            if loader is not None and (indices := self.indices_of(batch, loader)) is not None:
-                return refetch.batch_of(loader, indices, self.recorded.rng(batch.built_rng))
-            if fetch_again or start is None:
-                raise UnusableBatchError("the batch has no sampler indices, so it cannot be fetched again")
-            return next(start())
-
-        try:
-            return from_loader() if fetch_again else self.recorded.batch(batch, from_loader)
-        except (UnusableBatchError, LastgoodError) as error:  # the script must not take either for its own
-            self.give_up(str(error))
-        except Exception as error:  # nor what its dataset makes of the job's indices
-            self.give_up(f"fetching the recorded samples again raised {type(error).__name__}: {error}"[:400])
-
     def loose_batch(self, pass_: Pass, batch: Any, indices: Any) -> tuple[Delivery[Test], Any]:
         due = None if self.reruns else self.schedule.peek(self.key_of(pass_), 1)
         if due is None or self.schedule.is_early(due, pass_.fetched):
@@ -219,7 +160,7 @@ class Player(Generic[Test]):
         tensors = self.recorded.header(recorded).tensors
         if pass_.source.kind != SourceKind.MARKED and any(entry.requires_grad for entry in tensors):
             return None  # the input is another model's output, whose graph a recording cannot replace
-        return self.load(recorded, None, lambda: iter([live]))
+        return self.batches.load(recorded, None, lambda: iter([live]))
 
     # Events and steps
 

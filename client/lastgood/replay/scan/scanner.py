@@ -109,7 +109,7 @@ class Scanner(Player[BatchTest]):
                 one for one in self._failing.batches if one.source == self.key_of(pass_) and one is not self._entry
             ]
             while beside and self._tests:
-                yield self.load(self.good_batch(beside[0].source) or beside[0], loader, start), Delivery()
+                yield self.batches.load(self.batches.good(beside[0].source) or beside[0], loader, start), Delivery()
             return
         key = pass_.source.key
         yield from self._test_batches(key, loader)
@@ -158,7 +158,7 @@ class Scanner(Player[BatchTest]):
 
     def _by_loading(self, entry: RecordedBatch, sweep: Sweep, scan: LoaderScan) -> None:
         """For a batch that its loader could not build."""
-        good, dataset = self.good_batch(entry.source), sweep.loader.dataset
+        good, dataset = self.batches.good(entry.source), sweep.loader.dataset
         is_same = good and good.listing == datasets.listing(dataset)
         indices = self.recorded.header(good).indices if good and is_same else None
         scan.method = "limits"
@@ -168,7 +168,7 @@ class Scanner(Player[BatchTest]):
             )
         if not scan.samples and is_same:
             try:
-                self.build(entry, sweep.loader, lambda: iter(()))
+                self.batches.build(entry, sweep.loader, lambda: iter(()))
             except Exception:  # the user's dataset decides what is raised
                 scan.incomplete = f"the incident's samples still fail under the job's random draw; {_MORE_DRAWS}"
 
@@ -203,7 +203,7 @@ class Scanner(Player[BatchTest]):
 
     def _recorded_batch(self, loader: Any, *, fetch_again: bool) -> Callable[[], Any]:
         assert self._entry
-        return functools.partial(self.load, self._entry, loader, None, fetch_again)
+        return functools.partial(self.batches.load, self._entry, loader, None, fetch_again)
 
     def _check_absence(self, entry: RecordedBatch, loader: Any, scan: LoaderScan) -> BatchesToTry:
         """Finding nothing means that the dataset was mended only if the fault does not depend on the draw."""

@@ -1,0 +1,77 @@
+"""Gets a recorded batch for a replay: from the bundle, or from the script's loader with the job's indices."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from lastgood.batches import datasets, refetch
+from lastgood.errors import LastgoodError
+from lastgood.intercept.events import Start
+from lastgood.records.batches import Indices
+from lastgood.records.recording import RecordedBatch
+from lastgood.replay.runtime.recorded import Recorded, UnusableBatchError
+
+_STREAM_SECONDS = 20
+_OTHER_DATASET = (
+    "the dataset's length or order is not the job's, so the recorded indices stand for other samples; "
+    "`lastgood scan` checks the dataset as it is now"
+)
+
+
+class Batches:
+    def __init__(self, recorded: Recorded, give_up: Callable[[str], NoReturn]) -> None:
+        """`give_up` ends the replay with a reason. An exception would reach the script, which might catch it."""
+        self._recorded, self._give_up = recorded, give_up
+
+    def good(self, key: str | None, before: float = math.inf) -> RecordedBatch | None:
+        """The oldest batch of a source that the job finished well; a newer one may only have looked so."""
+        steps = [step for step in self._recorded.recording.steps if step.step < before and step.good]
+        batches = [*self._recorded.recording.kept, *(batch for step in steps for batch in step.batches)]
+        usable = (batch for batch in batches if batch.source == key and batch.path and not batch.unbuilt)
+        return max(usable, key=self._size_of, default=None)  # a pass's last batch may be too short for other steps
+
+    def _size_of(self, batch: RecordedBatch) -> int:
+        indices = self._recorded.header(batch).indices
+        return len(indices) if isinstance(indices, list) else 1
+
+    def indices_of(self, batch: RecordedBatch, loader: Any) -> Indices:
+        """Only if they still stand for the job's samples."""
+        try:
+            indices = self._recorded.header(batch).indices
+        except (UnusableBatchError, LastgoodError) as error:
+            self._give_up(str(error))
+        if indices is not None and batch.listing not in (None, datasets.listing(loader.dataset)):
+            self._give_up(_OTHER_DATASET)
+        return indices
+
+    def build(self, batch: RecordedBatch, loader: Any, start: Start) -> Any:
+        """For a batch that the job's loader could not build. What the loader raises now goes to the caller."""
+        if (indices := self.indices_of(batch, loader)) is not None:
+            return refetch.batch_of(loader, indices, self._recorded.rng(batch.built_rng))
+        deadline, batches = time.monotonic() + _STREAM_SECONDS, start()
+        try:
+            for _ in range(batch.position):
+                next(batches)
+                if time.monotonic() > deadline:
+                    self._give_up(f"the stream did not get to its batch {batch.position + 1} in {_STREAM_SECONDS} s")
+        except Exception as error:  # also its end
+            self._give_up(f"the stream stops with {type(error).__name__} before its batch {batch.position + 1}")
+        for built in batches:
+            return built
+        self._give_up(f"the stream ends before its batch {batch.position + 1}")
+
+    def load(self, batch: RecordedBatch, loader: Any, start: Start | None, fetch_again: bool = False) -> Any:
+        def from_loader() -> Any:
+            if loader is not None and (indices := self.indices_of(batch, loader)) is not None:
+                return refetch.batch_of(loader, indices, self._recorded.rng(batch.built_rng))
+            if fetch_again or start is None:
+                raise UnusableBatchError("the batch has no sampler indices, so it cannot be fetched again")
+            return next(start())
+
+        try:
+            return from_loader() if fetch_again else self._recorded.batch(batch, from_loader)
+        except (UnusableBatchError, LastgoodError) as error:  # the script must not take either for its own
+            self._give_up(str(error))
+        except Exception as error:  # nor what its dataset makes of the job's indices
+            self._give_up(f"fetching the recorded samples again raised {type(error).__name__}: {error}"[:400])
