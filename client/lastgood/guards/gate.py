@@ -21,6 +21,11 @@ class Verdict(NamedTuple):
     is_own: bool = True
     is_shared: bool = True  # every rank of the job has come to the same one
 
+    @property
+    def where(self) -> str:
+        """For a message. A bad gradient has been shared by now, so it is no one rank's."""
+        return f" on rank {self.rank}" if place_in_job()[1] > 1 and self.code != causes.GRADIENT else ""
+
 
 class Gate:
     def __init__(self, flags: Flags) -> None:

@@ -250,7 +250,7 @@ class Protector:
 
     def _tell_cover(self) -> None:
         was_told, self._has_told_cover = self._has_told_cover, True
-        if self._is_gated and not was_told and identity.place_in_job()[0] == 0:
+        if self._is_gated and not was_told and identity.launched_as()[0] == 0:
             peers = self._updates.peers if self._updates.decisions else None
             seen = {"has_optimizer": self._updates.has_optimizer, "sees_model": self._has_seen_model}
             write_line(cover.describe(self._settings.on_fault, peers, has_loader=self._has_loader, **seen))
@@ -260,9 +260,8 @@ class Protector:
     def update_dropped(self, verdict: Verdict) -> None:
         drop, step = causes.describe(verdict.code), self._tracker.steps
         message = f"dropped the update of step {step}: {drop.cause}"
-        rank, world = agreement.place_in_job()
-        if rank == verdict.rank:
-            write_line(message + (f" on rank {rank}" if world > 1 and verdict.code != causes.GRADIENT else ""))
+        if agreement.place_in_job()[0] == verdict.rank:
+            write_line(message + verdict.where)
         self._notify(Notice(kind="drop", step=step, message=message, field=drop.key))
         self._confirm(Confirmer.update_dropped, verdict, self._decisions_before_step)
         self._confirm(self._keep_shards, verdict)

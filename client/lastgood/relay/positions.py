@@ -40,8 +40,9 @@ def _newest_training_fetch(reader: SpoolReader) -> FetchRecord | None:
     """Or the newest of any loader, if no optimizer has stepped."""
     newest = reader.fetches.newest()
     records = filter(None, map(reader.fetches.record, range(newest, max(0, newest - STEP_SLOTS), -1)))
-    loaded = [record for record in records if record.kind == SourceKind.LOADER]
-    return next((record for record in loaded if record.optimizer_step), loaded[0] if loaded else None)
+    loaded = (record for record in records if record.kind == SourceKind.LOADER)
+    last = next(loaded, None)
+    return last if last is None or last.optimizer_step else next(filter(lambda each: each.optimizer_step, loaded), last)
 
 
 def position_of(rank: int, reader: SpoolReader, stack: str, waits_in: str | None) -> Position:

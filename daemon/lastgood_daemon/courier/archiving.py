@@ -25,6 +25,7 @@ _POLL_SECONDS = 0.05
 class Archiver:
     def __init__(self, settings: Settings, box: Outbox) -> None:
         self._box, self._problems = box, dict[Path, str]()
+        self._given_up: set[Path] = set()
         self._reader = functools.cache(lambda daemon: open_reader(daemon or LOCAL, settings))
         self._sender = functools.cache(lambda owner: Sender(settings.archive or "", owner))
 
@@ -51,7 +52,7 @@ class Archiver:
                 large.join(_POLL_SECONDS)
 
     def _is_superseded(self, path: Path) -> bool:
-        return not path.exists() and not self._problems[path].endswith("is not archived")
+        return not path.exists() and path not in self._given_up
 
     def _attempt(self, send: Callable[[Parcel], bool], path: Path, parcel: Parcel) -> None:
         try:
@@ -62,6 +63,7 @@ class Archiver:
             path.unlink(missing_ok=True)
         except DamagedError as error:  # trying again would not help
             self._problems[path] = f"{error}, so incident {parcel.id} is not archived"
+            self._given_up.add(path)
             path.unlink(missing_ok=True)
         except Exception as error:
             why = str(error) if isinstance(error, LastgoodError | OSError) else type(error).__name__

@@ -43,15 +43,15 @@ class RemoteReader:
             is_tls = any(word in error.details().lower() for word in _TLS_WORDS)
             why = "the TLS handshake failed: check --tls-ca and the host's name" if is_tls else "it does not answer"
             return LastgoodError(f"no daemon at {self.address} ({why})")
-        if error.code().name == "NOT_FOUND":
-            return UnknownIncidentError(error.details().removeprefix("no incident "), self.address)
         return LastgoodError(f"{self.address}: {error.details()}")
 
     @contextlib.contextmanager
-    def _call(self) -> Iterator[None]:
+    def _call(self, incident_id: str | None = None) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as error:
+            if incident_id is not None and error.code() == grpc.StatusCode.NOT_FOUND:
+                raise UnknownIncidentError(incident_id, self.address) from None
             raise self.explain(error) from None
 
     def summaries(self, job: str = "") -> list[Summary]:
@@ -66,13 +66,13 @@ class RemoteReader:
         return found
 
     def open(self, incident_id: str) -> Bundle:
-        with self._call():
+        with self._call(incident_id):
             reply = self.stub.GetIncident(v1.GetIncidentRequest(id=incident_id), timeout=_TIMEOUT_SECONDS)
         manifest = validate(documents.decode(reply.manifest_json, "the manifest"), f"incident {incident_id}")
         return Bundle(Path("/dev/null"), manifest)  # its files are not here
 
     def read(self, incident_id: str, path: str, offset: int) -> Iterator[bytes]:
-        with self._call():
+        with self._call(incident_id):
             for chunk in self.stub.Pull(v1.PullRequest(id=incident_id, path=path, offset=offset)):
                 yield chunk.data
 

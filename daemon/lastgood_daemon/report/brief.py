@@ -5,7 +5,7 @@ from lastgood.system.text import printable
 from lastgood_daemon.report import text
 
 _LABELS = (
-    *("stopped", "dropped", "guarded", "hang", "unused", "unused", "failure", "error"),
+    *("stopped", "dropped", "guarded", "hang", "unused", "failure", "error"),
     *("first NaN", "first inf", "sample", "made by"),
 )
 _MAX_ROWS, _MAX_LINE = 6, 400

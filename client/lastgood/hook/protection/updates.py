@@ -123,10 +123,7 @@ class Updates:
         self._begin_round()  # the script may catch the error and go on
         self._in_a_row = 0
         drop = causes.describe(verdict.code)
-        where = (
-            f" on rank {verdict.rank}" if agreement.place_in_job()[1] > 1 and verdict.code != causes.GRADIENT else ""
-        )
-        message = f"lastgood stopped the run before the update: {drop.cause}{where}{why}"
+        message = f"lastgood stopped the run before the update: {drop.cause}{verdict.where}{why}"
         raise StoppedAtGateError(message, drop.family if verdict.is_own else Family.PEER_LOST)
 
     def _reason_to_stop(self, verdict: Verdict) -> str | None:

@@ -15,16 +15,21 @@ from lastgood.system import documents
 _TERMINATING = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
+def _create_files(spool: Path) -> list[int]:
+    """Returns where the signal handlers write: a fatal signal, a termination, and the stack on request."""
+    for name, size in layout.RESERVED_BYTES.items():
+        (spool / name).write_bytes(b" " * size)
+    reserved = [os.open(spool / name, os.O_WRONLY) for name in (layout.FATAL_SIGNAL, layout.TERMINATED)]
+    return [*reserved, os.open(spool / layout.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)]
+
+
 class Ending:
     def __init__(self, spool: Path) -> None:
         self._path = spool / layout.ENDING
         self.error: ErrorReport | None = None
         self._time: float | None = None
         self._exited = False
-        for name, size in layout.RESERVED_BYTES.items():
-            (spool / name).write_bytes(b" " * size)
-        self._files = [os.open(spool / name, os.O_WRONLY) for name in (layout.FATAL_SIGNAL, layout.TERMINATED)]
-        self._files.append(os.open(spool / layout.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        self._files = _create_files(spool)
         fatal, terminated, stack = self._files
         # These handlers are written in C, so they run even while the main thread is stuck in a collective.
         self._has_handler = not faulthandler.is_enabled()
@@ -48,11 +53,7 @@ class Ending:
 
     def restore(self) -> None:
         """In new files, under the descriptors that the handlers have."""
-        for name, size in layout.RESERVED_BYTES.items():
-            self._path.with_name(name).write_bytes(b" " * size)
-        for name, descriptor in zip((layout.FATAL_SIGNAL, layout.TERMINATED, layout.STACK), self._files, strict=True):
-            appends = os.O_APPEND if name == layout.STACK else 0
-            new = os.open(self._path.with_name(name), os.O_WRONLY | os.O_CREAT | appends, 0o600)
+        for new, descriptor in zip(_create_files(self._path.parent), self._files, strict=True):
             os.dup2(new, descriptor, inheritable=False)
             os.close(new)
 

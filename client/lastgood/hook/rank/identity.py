@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import platform
-import re
 import socket
 import sys
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from lastgood.records.spool import Identity
 from lastgood.system import environment, slurm
 from lastgood.system.processes import start_time
 from lastgood.system.spawning import identify
+from lastgood.system.text import job_label
 from lastgood.version import VERSION
 
 _RUN_CELLS = "from lastgood.replay.surroundings.notebook import run_cells; run_cells()"
@@ -38,23 +38,24 @@ def _known_local_ranks(world_size: int) -> int | None:
 
 def local_ranks() -> int:
     """How many processes share the node's memory, at a guess."""
-    world_size = _number(os.environ, "WORLD_SIZE") or place_in_job()[1]
+    world_size = _number(os.environ, "WORLD_SIZE") or launched_as()[1]
     return _known_local_ranks(world_size) or max(slurm.tasks_here(os.environ) or 1, min(world_size, 8))
 
 
-def place_in_job() -> tuple[int, int]:
+def launched_as() -> tuple[int, int]:
+    """The rank and the world's size. Before there is a process group, as the launcher told them."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return agreement.place_in_job()
     return _number(os.environ, "RANK", "LOCAL_RANK") or 0, _number(os.environ, "WORLD_SIZE") or 1
 
 
-def job_name(chosen: str | None, world_size: int) -> str | None:
-    """The same on every node of a job, and safe in a label and a shell command."""
+def _job_name(chosen: str | None, world_size: int) -> str | None:
+    """The same on every node of a job."""
     rendezvous = os.environ.get("TORCHELASTIC_RUN_ID", "none")
     name = chosen or os.environ.get("SLURM_JOB_ID") or (rendezvous if rendezvous != "none" else None)
     if not name and world_size > (_known_local_ranks(world_size) or 1) and "MASTER_ADDR" in os.environ:
         name = f"{os.environ['MASTER_ADDR']}-{os.environ.get('MASTER_PORT')}"
-    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("-")[:64] if name else None
+    return name
 
 
 def _age_seconds() -> float:
@@ -74,7 +75,7 @@ def _command() -> list[str]:
 
 
 def describe(cwd: str, job: str | None) -> Identity:
-    rank, world_size = place_in_job()
+    rank, world_size = launched_as()
     parent = multiprocessing.parent_process()
     launcher = (parent and parent.pid) or os.getppid()
     launched = parent is not None or "TORCHELASTIC_RUN_ID" in os.environ
@@ -90,7 +91,7 @@ def describe(cwd: str, job: str | None) -> Identity:
         spawned=identify() if parent else None,
         cell=len(cells.ran.sources) or None,
         run=run,
-        job=job_name(job, world_size) or job_name(f"{script}-{run or meeting}", 1) or "",
+        job=job_label(_job_name(job, world_size) or f"{script}-{run or meeting}"),
         attempt=f"{socket.gethostname()}/{starter}/{meeting}/{restart}",
         restart=restart,
         rank=rank,

@@ -84,7 +84,7 @@ class SpoolWriter:
     def describe(self, device: Device, sharded: bool) -> None:
         """Called again and again, since the device and the process group become known late."""
         known = described = self.identity
-        if identity.place_in_job()[1] > known.world_size:  # but never smaller: the group may be gone by now
+        if identity.launched_as()[1] > known.world_size:  # but never smaller: the group may be gone by now
             described = identity.describe(self._cwd, self._settings.job)
         self.identity = replace(described, device=device, sharded=sharded, startup_seconds=known.startup_seconds)
         if self.identity != known:
