@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from lastgood import quarantine_file
+from lastgood.batches import quarantine
 from tests.support.jobs import launcher
 
 SCRIPT = """
@@ -101,6 +102,48 @@ def test_skip_and_the_quarantine_work_on_a_loader_that_no_variable_holds(space, 
     for flags, seen in ((["--on-fault", "skip", "--no-replay"], [29, 35]), ([], [])):
         result = space.run(script, flags=[*flags, "--quarantine", space.cwd / "bad.txt"])
         assert (result.returncode, result.stdout) == (0, f"finite True, bad samples seen {seen}\n"), result.stderr
+
+
+SAMPLERS = """
+    import numpy, torch
+    from torch.utils.data import DataLoader, Dataset
+
+    class Numbers(Dataset):
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, key):
+            return torch.as_tensor(key)
+
+    def show(name, **options):
+        batches = list(DataLoader(Numbers(), **options))
+        print(name, [list(batch.shape) for batch in batches], any((batch == 4).any() for batch in batches))
+
+    for kind in (list, tuple, numpy.array, torch.tensor):
+        show("batched", batch_sampler=[kind([0, 1, 2]), kind([3, 5]), kind([4])])
+    show("batched", batch_sampler=[range(3), range(3, 5), range(5, 6)])
+    for kind in (list, numpy.array, torch.tensor):
+        show("whole", sampler=[kind([0, 4, 2])], batch_size=None)
+    show("single", sampler=numpy.array([3, 4]), batch_size=None)
+    show("keyed", batch_sampler=[[(0, 4), (1, 4)]])
+    show("keyed", sampler=[(0, 4)], batch_size=None)
+"""
+
+
+def test_the_quarantine_takes_any_container_of_indices_and_leaves_other_keys_alone(space):
+    class Numbers(list):
+        pass
+
+    quarantine_file.add(listed := space.cwd / "bad.txt", quarantine.identify(Numbers(range(6))), {4: "bad"})
+    result = space.run(space.write(SAMPLERS), flags=["--quarantine", listed])
+    assert result.stdout.splitlines() == [
+        *["batched [[3], [2], [1]] False"] * 5,
+        *["whole [[3]] False"] * 3,
+        "single [[], []] False",
+        "keyed [[2, 2]] True",
+        "keyed [[2]] True",
+    ], result.stderr
+    assert result.stderr.count("the quarantine cannot be applied to a sampler's keys of type tuple") == 1
 
 
 def test_stop_ends_a_run_that_has_gone_nan_before_the_optimizer_spreads_it(space):

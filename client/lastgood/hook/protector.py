@@ -146,7 +146,7 @@ class Protector:
             case events.PassOpening(loader, held):
                 opened = answer or Opened(self._tracker.new_pass(loader, held), IndicesOnly())
                 assert isinstance(opened, Opened)
-                self._quarantine.apply_to(opened.pass_, loader.dataset)
+                self._quarantine.apply_to(opened.pass_, loader)
                 self._has_loader |= not isinstance(loader.dataset, IterableDataset)
                 return opened
             case events.IndicesDrawn(pass_, indices):

@@ -1,11 +1,14 @@
 """Samples that a run leaves out: it counts, reports and quarantines them, and applies a quarantine file."""
 
+import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy
+import torch
 from torch.utils.data import IterableDataset
 
 from lastgood import quarantine_file, state
@@ -75,9 +78,10 @@ class Quarantine:
     def __init__(self, settings: Settings) -> None:
         self._path = settings.quarantine
         self._sections: quarantine_file.Sections | None = None
-        self._of_pass: weakref.WeakKeyDictionary[Pass, tuple[set[int], int]] = weakref.WeakKeyDictionary()
+        self._of_pass: weakref.WeakKeyDictionary[Pass, tuple[set[int], int, bool]] = weakref.WeakKeyDictionary()
 
-    def apply_to(self, pass_: Pass, dataset: Any) -> None:
+    def apply_to(self, pass_: Pass, loader: Any) -> None:
+        dataset = loader.dataset
         if self._path is None or isinstance(dataset, IterableDataset) or not (size := length_of(dataset)):
             return
         if self._sections is None:
@@ -85,7 +89,7 @@ class Quarantine:
         kind, fingerprint = key = quarantine.identify(dataset)
         if found := self._sections.get(key):
             warn_once("quarantine", f"leaving out {len(found)} quarantined samples of {kind}", about=key)
-            self._of_pass[pass_], pass_.edits_indices = (found, size), True
+            self._of_pass[pass_], pass_.edits_indices = (found, size, loader.batch_sampler is not None), True
         elif stale := [other for other, listed in self._sections.items() if other[0] == kind and listed]:
             was = f"its list is for {stale[0][1]}, and this one is {fingerprint}"
             warn_once(
@@ -94,9 +98,20 @@ class Quarantine:
                 about=key,
             )
 
-    def without_listed(self, pass_: Pass, indices: Any) -> Any:
-        if isinstance(indices, list):
-            return [self.without_listed(pass_, index) for index in indices]
-        listed, size = self._of_pass[pass_]
-        is_listed = hasattr(indices, "__index__") and int(indices) in listed
-        return quarantine.substitute(int(indices), size, listed, pass_.number) if is_listed else indices
+    def without_listed(self, pass_: Pass, drawn: Any) -> Any:
+        """What a sampler has drawn: one index or several. Without a batch sampler, a tuple is the dataset's own key."""
+        listed, size, is_batched = self._of_pass[pass_]
+
+        def instead(key: Any) -> Any:
+            try:
+                index = operator.index(key)
+            except TypeError:
+                kind = type(key).__name__
+                warn_once("quarantine", f"the quarantine cannot be applied to a sampler's keys of type {kind}", kind)
+                return key
+            return quarantine.substitute(index, size, listed, pass_.number) if index in listed else key
+
+        if isinstance(drawn, numpy.ndarray | torch.Tensor) and drawn.ndim == 1:
+            others = list(map(instead, drawn.tolist()))
+            return drawn.new_tensor(others) if isinstance(drawn, torch.Tensor) else numpy.array(others, drawn.dtype)
+        return list(map(instead, drawn)) if is_batched or isinstance(drawn, list) else instead(drawn)
