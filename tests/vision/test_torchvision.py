@@ -209,7 +209,8 @@ def test_a_job_that_resizes_masks_like_images(vision, space):
         Image.fromarray(MASK if index == 9 else MASK % 255).save(space.cwd / f"masks/{index}.png")
     assert space.run(script).returncode == 1
     incident = space.incident()
-    assert [(sample["index"], sample["name"]) for sample in incident["samples"]] == [(9, "photo.png, masks/9.png")]
+    # Every sample reads the photo, so it is no part of this one's name.
+    assert [(sample["index"], sample["name"]) for sample in incident["samples"]] == [(9, "masks/9.png")]
     found = incident["made_by"]
     assert (found["transform"], found["interpolation"], found["line"]) == ("Resize", "bilinear", line_of(script))
     assert "nearest-neighbour" in incident["advice"][0]
