@@ -14,9 +14,9 @@ from lastgood.tensors.contents import as_tensor
 
 
 class _Loading(threading.local):
-    is_active = (
-        False  # what dataset code does is no part of a step: transforms can be modules, and datasets hold loaders
-    )
+    """What dataset code does is no part of a step: transforms can be modules, and datasets hold loaders."""
+
+    is_active = False
 
 
 loading = _Loading()

@@ -184,9 +184,8 @@ class Diagnosis(Findings):
     failure: Failure | None = omitted()  # a daemon of the first release cannot read a null here
     no_violation: bool = False  # no op that lastgood checks was given a bad value
     trials: int | None = omitted()
-    tolerated: list[tuple[str | None, int | None]] = field(
-        default_factory=list
-    )  # places where the script catches the op's error
+    # The places where the script catches the op's error.
+    tolerated: list[tuple[str | None, int | None]] = field(default_factory=list)
     repro: str | None = None  # how repro.py fared
     notes: list[str] | None = omitted()
 

@@ -146,9 +146,7 @@ class Recording(Launch):
     git: Checkout | None = None
     contents: bool = True
     steps: list[RecordedStep] = field(default_factory=list)
-    kept: list[RecordedBatch] = field(
-        default_factory=list
-    )  # each loader's last good batch, where that is older than `steps`
+    kept: list[RecordedBatch] = field(default_factory=list)  # each loader's last good one, if older than `steps`
     weights: RecordedWeights = field(default_factory=RecordedWeights)
     sources: dict[str, RecordedSource] = field(default_factory=dict)
     stage_inputs: list[TensorEntry] | None = omitted()  # of a pipeline stage: their shapes, and no values

@@ -15,13 +15,8 @@ from lastgood.records.spool import FetchRecord
 from lastgood.redaction import Redactor
 from lastgood.spool import batch_files, layout
 
-DAMAGE = (
-    LastgoodError,
-    ValueError,
-    ArithmeticError,
-    RecursionError,
-    struct.error,
-)  # from a file that is not as written
+# What a file raises that is not as it was written.
+DAMAGE = (LastgoodError, ValueError, ArithmeticError, RecursionError, struct.error)
 
 
 def add_rng(writer: BundleWriter, name: str, states: dict[str, bytes] | None) -> str | None:

@@ -22,7 +22,7 @@ COMMANDS = {  # name: module, help, whether it takes --json
     "status": ("status", "show live ranks and GPUs", True),
     "doctor": ("doctor", "say what works on this machine", True),
 }
-CANNOT_RUN = 125  # for `replay` and `scan`, whose 1 is a result
+CANNOT_TELL = 125  # for `replay` and `scan`, whose 1 is a result
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -59,7 +59,7 @@ def main(arguments: list[str] | None = None) -> int:
         return 141
     except (LastgoodError, OSError, ValueError) as error:
         say(str(error))
-        return CANNOT_RUN if options.name in ("replay", "scan") else 1
+        return CANNOT_TELL if options.name in ("replay", "scan") else 1
     except KeyboardInterrupt:
         return 130
     return status

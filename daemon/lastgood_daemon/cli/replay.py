@@ -16,15 +16,15 @@ from lastgood.replay.launch import Launcher
 from lastgood.system import documents
 from lastgood.system.text import printable
 from lastgood_daemon.cli import rerun
+from lastgood_daemon.cli.main import CANNOT_TELL
 from lastgood_daemon.report import text
 from lastgood_daemon.terminal import screen_size
 
-_CANNOT_TELL = 125
 _EXIT_CODES = {
     Verdict.NOT_REPRODUCED: 0,
     Verdict.REPRODUCED: 1,
     Verdict.DIFFERENT_FAILURE: 1,
-    Verdict.NOT_REPLAYED: _CANNOT_TELL,
+    Verdict.NOT_REPLAYED: CANNOT_TELL,
 }
 
 
@@ -105,4 +105,4 @@ def main(options: argparse.Namespace) -> int:
         if result.verdict == Verdict.NOT_REPLAYED:
             incident.error = None  # the job's, which would read as this run's
         print(text.render(replace(incident, victims=[]), [], screen_size(1)[0]))
-    return _CANNOT_TELL if control and not control.holds else _EXIT_CODES[result.verdict]
+    return CANNOT_TELL if control and not control.holds else _EXIT_CODES[result.verdict]

@@ -20,6 +20,7 @@ from lastgood.system import documents
 from lastgood.system.text import printable
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli import rerun
+from lastgood_daemon.cli.main import CANNOT_TELL
 from lastgood_daemon.report import words
 from lastgood_daemon.terminal import Progress
 
@@ -118,4 +119,4 @@ def main(options: argparse.Namespace) -> int:
         print(documents.encode(report))
     else:
         print(*map(printable, _lines(report)), sep="\n", file=sys.stderr if failed_to_run else sys.stdout)
-    return 125 if failed_to_run else int(bool(report.samples))
+    return CANNOT_TELL if failed_to_run else int(bool(report.samples))

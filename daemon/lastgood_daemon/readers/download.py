@@ -64,9 +64,7 @@ def pull(reader: Reader, incident_id: str, output: Path) -> Bundle:
             break
         except LastgoodError:
             bundle, before = reader.open(incident_id), bundle
-            if (
-                bundle.manifest == before.manifest
-            ):  # else the replay has finished meanwhile, and the bundle is a newer one
+            if bundle.manifest == before.manifest:  # else a replay has finished meanwhile, and replaced the bundle
                 raise
     for path in list(partial.rglob("*")):
         if path.is_file() and str(path.relative_to(partial)) not in bundle.files:

@@ -18,16 +18,8 @@ Row = tuple[str, str]
 
 _LABEL_WIDTH = 12
 _SAMPLES_SHOWN, _NAMES_SHOWN = 2, 6
-_OPTIONAL = (
-    "note",
-    "resume",
-    "differs",
-    "weights",
-    "lacks",
-    "trend",
-    "path",
-    "victims",
-)  # dropped in this order to fit a screen
+# Dropped in this order to fit a screen.
+_OPTIONAL = ("note", "resume", "differs", "weights", "lacks", "trend", "path", "victims")
 _ENDINGS = {Exit.OUT_OF_MEMORY: "the kernel's out-of-memory killer ended it", Exit.KILLED: "it was killed with SIGKILL"}
 _PHASES = {Phase.BACKWARD: " in the backward pass", Phase.OPTIMIZER: " in the optimizer"}
 

@@ -76,9 +76,7 @@ class Intake:
         return [pass_ for pass_ in self.notes if pass_.is_over and not pass_.ended]
 
     def write(self, pass_: Pass, batch: Any, parts: Parts, indices: Indices, rng: States | None = None) -> Written:
-        is_settled = (
-            pass_.fetched > 0 and pass_.source.kind == SourceKind.LOADER
-        )  # its first batch showed where they lie
+        is_settled = pass_.fetched > 0 and pass_.source.kind == SourceKind.LOADER  # its first batch showed the device
         device = self._device = self._device_of(() if is_settled else parts.leaves.values())
         lag = None if isinstance(device, CpuDevice) else Lag(device.holds, self._copy_out)
         written = write_batch(batch, parts, self.notes[pass_].destination, indices, rng, lag, self.window.files.write)
