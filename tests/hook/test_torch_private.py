@@ -19,6 +19,7 @@ def test_the_loader_still_has_the_parts_that_are_tapped():
     assert 'hasattr(data, "pin_memory")' in inspect.getsource(torch_private.pin_memory)
     fetcher = torch_private.fetcher_of(DataLoader(range(10), batch_size=2))
     assert type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.fetch([7, 3]).tolist() == [7, 3]
+    assert fetcher.auto_collation and not torch_private.is_batched(iter(DataLoader(range(10), batch_size=None)))
 
 
 def test_a_function_that_is_never_compiled_is_still_inlined():

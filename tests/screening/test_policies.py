@@ -146,6 +146,35 @@ def test_the_quarantine_takes_any_container_of_indices_and_leaves_other_keys_alo
     assert result.stderr.count("the quarantine cannot be applied to a sampler's keys of type tuple") == 1
 
 
+SPANS = """
+    import torch
+
+    features, labels = torch.ones(24, 4), torch.arange(24) % 3
+    labels[13] = 3
+
+    class Spans(torch.utils.data.Dataset):
+        def __len__(self):
+            return 24
+
+        def __getitem__(self, span):
+            return features[span[0] : span[1]], labels[span[0] : span[1]]
+
+    model, spans = torch.nn.Linear(4, 3), [(first, first + 4) for first in range(0, 24, 4)]
+    for x, y in torch.utils.data.DataLoader(Spans(), batch_size=None, sampler=spans, num_workers=WORKERS):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+"""
+
+
+@pytest.mark.parametrize("workers", ["0", "1, multiprocessing_context='fork'"])
+def test_a_key_that_is_no_index_names_no_sample_and_is_scanned_as_a_stream(space, workers):
+    assert space.run(space.write(SPANS.replace("WORKERS", workers))).returncode == 1
+    incident = space.incident()
+    assert [(sample["index"], sample["row"]) for sample in incident["samples"]] == [(None, 1)]
+
+    found = json.loads(space.lastgood("scan", incident["id"], "--json").stdout)
+    assert [(sample["index"], sample["position"], sample["values"]) for sample in found["samples"]] == [(None, 13, [3])]
+
+
 def test_stop_ends_a_run_that_has_gone_nan_before_the_optimizer_spreads_it(space):
     script = space.write("""
         import torch, lastgood

@@ -123,6 +123,11 @@ class Envelope:
         return self
 
 
+def indices_in(drawn: Any, is_batched: bool) -> Any:
+    """Without a batch sampler, a tuple is one key of the dataset's own, such as a span or an index with a size."""
+    return None if isinstance(drawn, tuple) and not is_batched else drawn
+
+
 def length_of(thing: Any) -> int | None:
     try:
         return len(thing)

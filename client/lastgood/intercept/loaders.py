@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from lastgood.batches.refetch import loading
-from lastgood.batches.sources import Envelope, Pass
+from lastgood.batches.sources import Envelope, Pass, indices_in
 from lastgood.intercept import workers, wrappers
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.events import Fetched, FetchFailed, IndicesDrawn, PassOpening, PassStarted
@@ -101,7 +101,7 @@ def next_indices(original: Function) -> Function:
             ):
                 indices = replaced.value
             if not isinstance(iterator, torch_private.WorkerIterator):
-                setattr(iterator, _INDICES, indices)
+                setattr(iterator, _INDICES, indices_in(indices, torch_private.is_batched(iterator)))
         return indices
 
     return draw

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lastgood.batches.refetch import loading
-from lastgood.batches.sources import Envelope
+from lastgood.batches.sources import Envelope, indices_in
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.events import Listener, WorkerFetching
 from lastgood.intercept.patch import Patch
@@ -19,11 +19,11 @@ _unfilled: Envelope | None = None
 
 
 def _in_envelopes(original: Callable[..., Any], has_indices: bool = True) -> Callable[..., Any]:
-    def fetch(self: object, indices: Any) -> Any:
+    def fetch(self: Any, indices: Any) -> Any:
         global _depth, _unfilled
         if _depth:  # a loader inside the dataset
             return original(self, indices)
-        envelope = _unfilled = Envelope(indices if has_indices else None)
+        envelope = _unfilled = Envelope(indices_in(indices, self.auto_collation) if has_indices else None)
         boundary.emit(WorkerFetching(envelope, is_done=False))
         _depth += 1
         try:

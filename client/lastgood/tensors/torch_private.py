@@ -191,6 +191,11 @@ class LoaderParts:
         self._dataset_kind, self._auto_collation = loader._dataset_kind, loader._auto_collation
 
 
+def is_batched(iterator: Any) -> bool:
+    """Its loader has a batch sampler, and collates the samples."""
+    return getattr(iterator, "_auto_collation", True)
+
+
 def has_usual_iterator(loader: Any) -> bool:
     return type(loader)._get_iterator is dataloader.DataLoader._get_iterator
 

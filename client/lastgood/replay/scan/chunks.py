@@ -10,11 +10,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lastgood.batches import refetch, rows
+from lastgood.batches.sources import length_of
 from lastgood.intercept.fetching import real_iterator
 from lastgood.records.scans import FailingSample
 from lastgood.tensors import rng
 
 _USUAL_SIZE = 16
+_PROBES = 8
 
 
 @dataclass
@@ -32,8 +34,18 @@ class Chunk:
 Inspect = Callable[[Chunk], list[FailingSample]]
 
 
+def _loads(dataset: Any, index: int) -> bool:
+    try:
+        refetch.sample_under(dataset, index, 0)
+    except Exception:  # the user's dataset decides what is raised
+        return False
+    return True
+
+
 def is_stream(loader: Any) -> bool:
-    return isinstance(loader.dataset, IterableDataset)
+    """Also a dataset that takes no plain index, but names or pairs. Only its own sampler knows those."""
+    size = 0 if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset) or 0
+    return not any(_loads(loader.dataset, index) for index in range(0, size, -(-size // _PROBES) or 1))
 
 
 def collate(loader: Any, samples: list[Any]) -> Any:

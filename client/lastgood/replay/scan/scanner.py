@@ -174,8 +174,8 @@ class Scanner(Player[BatchTest]):
 
     def _scan(self, key: str, loader: Any, scan: LoaderScan) -> BatchesToTry:
         namer = naming.Namer(self.tracker.namers, self.plan.contents)
-        failing = FailingSamples(scan, loader.dataset, namer, chunks.is_stream(loader))
-        size = None if chunks.is_stream(loader) else length_of(loader.dataset)
+        failing = FailingSamples(scan, loader.dataset, namer, is_stream := chunks.is_stream(loader))
+        size = None if is_stream else length_of(loader.dataset)
         sweep = Sweep(loader, failing, self.plan.draws, lambda draw, done: self._show(loader, draw, done, size))
         donor, scan.size = None, size
         if self._entry and self._entry.unbuilt:
