@@ -125,6 +125,7 @@ SAMPLERS = """
     for kind in (list, numpy.array, torch.tensor):
         show("whole", sampler=[kind([0, 4, 2])], batch_size=None)
     show("single", sampler=numpy.array([3, 4]), batch_size=None)
+    print([batch.tolist() for batch in DataLoader(Numbers(), batch_sampler=[[3, 4], [4], [4, 5]])])
     show("keyed", batch_sampler=[[(0, 4), (1, 4)]])
     show("keyed", sampler=[(0, 4)], batch_size=None)
 """
@@ -140,6 +141,7 @@ def test_the_quarantine_takes_any_container_of_indices_and_leaves_other_keys_alo
         *["batched [[3], [2], [1]] False"] * 5,
         *["whole [[3]] False"] * 3,
         "single [[], []] False",
+        "[[3, 3], [3], [5, 5]]",
         "keyed [[2, 2]] True",
         "keyed [[2]] True",
     ], result.stderr

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from lastgood.batches import datasets, opened_files, refetch, tokenizers
@@ -31,6 +32,13 @@ def own_files(dataset: Any, index: int) -> list[str]:
     again, size = _files_read(dataset, index, 1), length_of(dataset) or 1
     shared = _files_read(dataset, (index + size // 2) % size, 2) if size > 1 else []
     return [path for path in paths if path in again and path not in shared]
+
+
+def _reads_another(listed: str, files: list[str]) -> bool:
+    """A dataset may go through its list in an order of its own. It then reads a file of that type, but not that one."""
+    entry, read = PurePath(listed), list(map(PurePath, files))
+    end = entry.parts[-2:]
+    return any(file.suffix == entry.suffix for file in read) and all(file.parts[-len(end) :] != end for file in read)
 
 
 def _excerpt(text: str) -> str:
@@ -69,11 +77,15 @@ class Namer:
                     return str(self.namers[id(level)][1](position))[: datasets.MAX_NAME]
                 except Exception as error:  # the script's own function
                     return f"(naming it raised {type(error).__name__})"
-        return datasets.listed_name(*levels[-1]) or (self._by_fetching(*levels[-1]) if self.may_fetch else None)
+        listed = datasets.listed_name(*levels[-1])
+        if not self.may_fetch or (listed and not PurePath(listed).suffix):
+            return listed
+        files = own_files(*levels[-1])
+        if listed and not _reads_another(listed, files):
+            return listed
+        return ", ".join(files[:_FILES_SHOWN]) or self._by_contents(*levels[-1])
 
-    def _by_fetching(self, dataset: Any, index: int) -> str | None:
-        if files := own_files(dataset, index):
-            return ", ".join(files[:_FILES_SHOWN])
+    def _by_contents(self, dataset: Any, index: int) -> str | None:
         try:
             is_table = hasattr(type(dataset), "with_format")  # Hugging Face's, whose format hides columns
             record = refetch.sample_under(dataset.with_format(None) if is_table else dataset, index, 0)

@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from lastgood.batches import rows
 from lastgood.batches.structure import take_apart
 from lastgood.tensors import rng, torch_private
 from lastgood.tensors.contents import as_tensor
@@ -83,6 +85,26 @@ def equal_values(first: Any, second: Any) -> bool:
         return torch.equal(left, right)
     # Workers compute on one thread and this process may not, which changes the last bits of a sum.
     return torch.allclose(left, right, rtol=1e-5, atol=1e-7, equal_nan=True)
+
+
+def row_of(alone: Any, batch: Any, position: int) -> int:
+    """The row of `batch` that holds the one sample of the batch `alone`. `position` unless only another row does."""
+    size, whole = rows.row_count(batch) or 0, take_apart(batch).leaves
+    pairs = ((leaf, whole.get(path)) for path, leaf in take_apart(alone).leaves.items())
+    stacked = [
+        (own[0], field)
+        for own, field in pairs
+        if field is not None and own.ndim == field.ndim > 0 and (len(own), len(field)) == (1, size)
+    ]
+
+    stacked.sort(key=lambda pair: math.prod(pair[0].shape))  # a label rules most rows out more cheaply than an image
+
+    def holds_it(row: int) -> bool:
+        """The batch's rows may be padded at their ends."""
+        return all(equal_values(own, field[row][tuple(map(slice, own.shape))]) for own, field in stacked)
+
+    own_first = sorted(range(size), key=lambda row: row != position)
+    return next(filter(holds_it, own_first), position) if stacked else position
 
 
 def is_same_batch(first: Any, second: Any) -> bool:

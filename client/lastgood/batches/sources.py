@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from lastgood.batches.structure import tensors_in
 from lastgood.records.kinds import SourceKind
@@ -133,6 +133,11 @@ def length_of(thing: Any) -> int | None:
         return len(thing)
     except Exception:  # datasets without a length raise what they like
         return None
+
+
+def keeps_order(loader: Any) -> bool:
+    """Whether a batch's rows are known to be its samples. A script's own collate function may sort or drop them."""
+    return loader is None or loader.collate_fn is default_collate or loader.collate_fn is default_convert
 
 
 def endless_epoch(loader: Any) -> int | None:

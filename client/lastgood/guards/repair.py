@@ -5,45 +5,71 @@ from typing import Any
 
 from lastgood.batches import refetch, rows
 from lastgood.batches.quarantine import substitute
-from lastgood.batches.sources import length_of
+from lastgood.batches.sources import keeps_order, length_of
 from lastgood.guards.limits import Breach
 
 _MAX_SPARE_TRIES = 64
 
 Check = Callable[[Any, int], list[Breach]]
+Repaired = tuple[Any, list[int] | None]  # a batch and its indices
+
+
+def rows_of(breaches: list[Breach]) -> list[int]:
+    """Empty unless each field has one row for each sample."""
+    is_known = all(breach.rows is not None for breach in breaches)
+    return sorted({row for breach in breaches for row in breach.rows or ()}) if is_known else []
 
 
 class Repair:
-    def __init__(self, loader: Any, check: Check) -> None:
-        self._loader, self._check = loader, check
+    def __init__(self, loader: Any, indices: list[int] | None, check: Check) -> None:
+        self._loader, self._indices, self._check = loader, indices or [], check
 
-    def _is_bad(self, index: int) -> bool:
-        return bool(self._check(refetch.batch_of(self._loader, [index]), 1))
+    def _is_bad(self, index: int) -> bool | None:
+        """None if it makes no batch by itself, as one that the collate function drops."""
+        try:
+            alone = refetch.batch_of(self._loader, [index])
+        except Exception:  # the user's dataset decides what is raised
+            return None
+        return bool(self._check(alone, 1))
 
-    def bad_rows(self, breaches: list[Breach], indices: list[int] | None) -> list[int] | None:
-        if all(breach.rows is not None for breach in breaches):
-            return sorted({row for breach in breaches for row in breach.rows or ()})
-        return [row for row, index in enumerate(indices or ()) if self._is_bad(index)] or None
+    def bad_samples(self, bad_rows: list[int]) -> list[int]:
+        """Where a row need not be its sample, only those that are bad again when each is fetched alone."""
+        if self._indices and bad_rows and keeps_order(self._loader):
+            return [self._indices[row] for row in bad_rows]
+        return list(filter(self._is_bad, self._indices))
 
-    def replace(
-        self, batch: Any, size: int, bad: list[int], indices: list[int] | None, spare: Any
-    ) -> tuple[Any, Any] | None:
-        """The new batch and its indices. `spare` is an earlier good batch, for a stream with no indices."""
-        good = [row for row in range(size) if row not in bad]
-        picks = {row: good[count % len(good)] for count, row in enumerate(bad)} if good else {}
-        new_indices = indices and [indices[picks.get(row, row)] for row in range(size)]
-        if picks:
-            try:
-                return rows.mix(batch, size, batch, picks), new_indices
-            except rows.NotByRowsError:
-                pass
-        if not indices:
-            return None if spare is None else (spare, None)
-        if not picks:
-            length = length_of(self._loader.dataset) or 1
-            spares = (substitute(indices[0], length, set(indices), salt) for salt in range(_MAX_SPARE_TRIES))
-            if (found := next((index for index in spares if not self._is_bad(index)), None)) is None:
-                return None
-            new_indices = [found] * size
-        rebuilt = refetch.batch_of(self._loader, new_indices)
-        return None if self._check(rebuilt, size) else (rebuilt, new_indices)
+    def replace(self, batch: Any, bad_rows: list[int], bad_samples: list[int], spare: Any) -> Repaired | None:
+        """`spare` is an earlier good batch, for a stream with no indices."""
+        if not self._indices:
+            return self._mixed(batch, rows.row_count(batch) or 1, bad_rows) or (
+                None if spare is None else (spare, None)
+            )
+        if bad_samples and not keeps_order(self._loader) and (rebuilt := self._rebuilt(bad_samples)):
+            return rebuilt  # the model may count on what the collate function does, such as sorting by length
+        bad_rows = bad_rows or [row for row, index in enumerate(self._indices) if index in bad_samples]
+        mixed = self._mixed(batch, len(self._indices), bad_rows)
+        return mixed or self._rebuilt([self._indices[row] for row in bad_rows])
+
+    def _mixed(self, batch: Any, size: int, bad: list[int]) -> Repaired | None:
+        if not bad or not (good := [row for row in range(size) if row not in bad]):
+            return None
+        picks = {row: good[count % len(good)] for count, row in enumerate(bad)}
+        try:
+            mixed = rows.mix(batch, size, batch, picks)
+        except rows.NotByRowsError:
+            return None
+        indices = [self._indices[picks.get(row, row)] for row in range(size)] if self._indices else None
+        return None if self._check(mixed, size) else (mixed, indices)
+
+    def _rebuilt(self, bad: list[int]) -> Repaired | None:
+        if not bad or not (good := [index for index in self._indices if index not in bad] or self._from_elsewhere()):
+            return None
+        indices = [good[bad.index(index) % len(good)] if index in bad else index for index in self._indices]
+        rebuilt = refetch.batch_of(self._loader, indices)
+        return None if self._check(rebuilt, len(indices)) else (rebuilt, indices)
+
+    def _from_elsewhere(self) -> list[int]:
+        """One good sample, or none."""
+        length, own = length_of(self._loader.dataset) or 1, set(self._indices)
+        others = (substitute(self._indices[0], length, own, salt) for salt in range(_MAX_SPARE_TRIES))
+        return next(([index] for index in others if self._is_bad(index) is False), [])

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from lastgood.batches import rows
+from lastgood.batches.sources import keeps_order
 from lastgood.batches.structure import take_apart
 from lastgood.errors import BadBatchError
 from lastgood.guards import limits
 from lastgood.guards.learning import FollowedBatch, Learning, LoaderLimits
 from lastgood.guards.limits import Breach, Limit
-from lastgood.guards.repair import Repair
+from lastgood.guards.repair import Repair, Repaired, rows_of
 from lastgood.hook.protection.skips import MAX_NAMED, Skip, Skips
 from lastgood.hook.rank.spool_writer import SpoolWriter
 from lastgood.hook.state.batch_writer import Written
@@ -76,7 +76,7 @@ class Screening:
             self._published = PublishedLimits(limits=listed, tolerated=tolerated, revision=before.revision + 1)
             documents.write(self._spool.folder / layout.LIMITS, self._published)
 
-    def admit(self, arrival: Arrival, written: Written, stored: Stored, generation: int) -> tuple[Any, Any] | None:
+    def admit(self, arrival: Arrival, written: Written, stored: Stored, generation: int) -> Repaired | None:
         """Returns the batch and indices to use instead, under `skip`. Raises BadBatchError to stop the run."""
         known = self.learning.of(arrival.source, generation)
         is_told = arrival.source in self._told and not known.is_learning
@@ -127,7 +127,7 @@ class Screening:
         samples = _samples(arrival.indices, breach.rows)
         return bool(samples) and all(self._skips.has(arrival.source, sample) for sample in samples)
 
-    def _act(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> tuple[Any, Any] | None:
+    def _act(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> Repaired | None:
         if known.steps == 0 and known.followed <= 1 and any(b.limit is None and b.everywhere for b in breaches):
             # In nearly every sample of a first batch, it is a mask or a marker for missing values.
             known.tolerated |= {b.field for b in breaches if b.limit is None and b.everywhere and b.rows != [0]}
@@ -162,7 +162,8 @@ class Screening:
         followed.of_loader.proven.add(limit)
         if not arrival.reported:
             arrival.reported = True
-            self._count_skip(arrival, breaches[0], breaches[0].rows or [0])
+            repair, bad_rows = self._repair(arrival, followed.of_loader, breaches), rows_of(breaches)
+            self._count_skip(arrival, breaches[0], bad_rows, repair.bad_samples(bad_rows))
         if self.has_guards and (limit.ignore is None or breaches[0].count >= operand.numel()):
             return None  # no value would leave just this sample out, so the gate drops the step
         self.has_mended = True
@@ -170,36 +171,35 @@ class Screening:
         return operand.masked_fill(limit._replace(subscripts=()).offending(operand), harmless or 0)
 
     def _record(self, arrival: Arrival, breach: Breach) -> str:
-        notice = _notice(arrival, breach, breach.rows)
+        is_sure = limits.size_of(arrival.indices) == 1 or keeps_order(arrival.loader)
+        notice = _notice(arrival, breach, breach.rows or [], _samples(arrival.indices, breach.rows), is_sure)
         second = int(time.monotonic())
         self._recorded = second, self._recorded[1] + 1 if self._recorded[0] == second else 1
         if self._recorded[1] <= _RECORDS_PER_SECOND:
             self._spool.add_notice(notice)
         return notice.message
 
-    def _skip(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> tuple[Any, Any]:
+    def _repair(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> Repair:
         causes = {breach.cause for breach in breaches}
 
         def check(batch: Any, size: int) -> list[Breach]:
-            found = limits.screen(take_apart(batch).leaves, self.limits_of(known), known.tolerated, size)
-            return [breach for breach in found if breach.cause in causes]
+            leaves, bounds = take_apart(batch).leaves, [breach.limit for breach in breaches if breach.limit]
+            return [found for found in limits.screen(leaves, bounds, known.tolerated, size) if found.cause in causes]
 
-        indices = arrival.indices if isinstance(arrival.indices, list) else None
-        size = len(indices) if indices else rows.row_count(arrival.batch) or 1
-        repair = Repair(arrival.loader, check)
-        bad = repair.bad_rows(breaches, indices) or ([] if indices else list(range(size)))
-        spare = copy.deepcopy(self._spares.get(arrival.source))
-        repaired = repair.replace(arrival.batch, size, bad, indices, spare) if bad else None
-        if repaired is None:
+        return Repair(arrival.loader, arrival.indices if isinstance(arrival.indices, list) else None, check)
+
+    def _skip(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> Repaired:
+        repair, bad_rows = self._repair(arrival, known, breaches), rows_of(breaches)
+        bad_samples, spare = repair.bad_samples(bad_rows), copy.deepcopy(self._spares.get(arrival.source))
+        if (repaired := repair.replace(arrival.batch, bad_rows, bad_samples, spare)) is None:
             message = self._record(arrival, breaches[0])
             raise BadBatchError(f"lastgood found no good sample to use instead: {message}", breaches[0].family)
-        self._count_skip(arrival, breaches[0], bad)
+        self._count_skip(arrival, breaches[0], bad_rows, bad_samples)
         return repaired
 
-    def _count_skip(self, arrival: Arrival, breach: Breach, bad: list[int]) -> None:
-        notice = _notice(arrival, breach, bad)
-        notice.skipped = len(bad)
-        samples = _samples(arrival.indices, bad) if isinstance(arrival.indices, list) else []
+    def _count_skip(self, arrival: Arrival, breach: Breach, bad_rows: list[int], samples: list[int]) -> None:
+        notice = _notice(arrival, breach, bad_rows, [arrival.indices] if isinstance(arrival.indices, int) else samples)
+        notice.skipped = len(samples or bad_rows) or 1
         self._skips.add(Skip(arrival.source, arrival.loader, samples, breach.cause, breach.family), notice)
 
 
@@ -208,10 +208,11 @@ def _samples(indices: Indices, rows: list[int] | None) -> list[int]:
     return [listed[row] for row in rows or ()] if listed else []
 
 
-def _notice(arrival: Arrival, breach: Breach, rows: list[int] | None) -> Notice:
-    rows = rows and rows[:MAX_NAMED]
-    samples = _samples(arrival.indices, rows)
+def _notice(arrival: Arrival, breach: Breach, rows: list[int], samples: list[int], is_sure: bool = True) -> Notice:
+    rows, samples = rows[:MAX_NAMED], samples[:MAX_NAMED]
     where = f"samples {samples}" if samples else f"rows {rows}" if rows else "its batch"
+    if samples and not is_sure:
+        where = f"rows {rows} ({where}, if collate_fn keeps their order)"
     notice = Notice(kind="limit", step=arrival.step, message=f"step {arrival.step}, {where}: {breach.message}"[:1000])
     notice.field, notice.values, notice.samples = breach.field[:100], breach.values, samples
     return notice

@@ -1,10 +1,12 @@
 """Samples that a run leaves out: it counts, reports and quarantines them, and applies a quarantine file."""
 
+import itertools
 import operator
 import os
 import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy
@@ -74,11 +76,35 @@ class Skips:
         return f"{shown}; listed in {path}"
 
 
+@dataclass
+class _Listing:
+    """The quarantine as it applies to one pass."""
+
+    listed: set[int]
+    size: int  # of the dataset
+    is_batched: bool
+    _good: list[Any] = field(default_factory=list)  # of the newest batch that had any
+
+    def _has(self, key: Any) -> bool:
+        try:
+            return operator.index(key) in self.listed
+        except TypeError:
+            kind = type(key).__name__
+            warn_once("quarantine", f"the quarantine cannot be applied to a sampler's keys of type {kind}", kind)
+            return False
+
+    def replace(self, keys: list[Any], salt: int) -> list[Any]:
+        """With others that the sampler has drawn, since it may keep to a split of the dataset, or to one shape."""
+        self._good = [key for key in keys if not self._has(key)] or self._good
+        others = itertools.cycle(self._good or [quarantine.substitute(0, self.size, self.listed, salt)])
+        return [next(others) if self._has(key) else key for key in keys]
+
+
 class Quarantine:
     def __init__(self, settings: Settings) -> None:
         self._path = settings.quarantine
         self._sections: quarantine_file.Sections | None = None
-        self._of_pass: weakref.WeakKeyDictionary[Pass, tuple[set[int], int, bool]] = weakref.WeakKeyDictionary()
+        self._of_pass: weakref.WeakKeyDictionary[Pass, _Listing] = weakref.WeakKeyDictionary()
 
     def apply_to(self, pass_: Pass, loader: Any) -> None:
         dataset = loader.dataset
@@ -89,7 +115,7 @@ class Quarantine:
         kind, fingerprint = key = quarantine.identify(dataset)
         if found := self._sections.get(key):
             warn_once("quarantine", f"leaving out {len(found)} quarantined samples of {kind}", about=key)
-            self._of_pass[pass_], pass_.edits_indices = (found, size, loader.batch_sampler is not None), True
+            self._of_pass[pass_], pass_.edits_indices = _Listing(found, size, loader.batch_sampler is not None), True
         elif stale := [other for other, listed in self._sections.items() if other[0] == kind and listed]:
             was = f"its list is for {stale[0][1]}, and this one is {fingerprint}"
             warn_once(
@@ -100,18 +126,10 @@ class Quarantine:
 
     def without_listed(self, pass_: Pass, drawn: Any) -> Any:
         """What a sampler has drawn: one index or several. Without a batch sampler, a tuple is the dataset's own key."""
-        listed, size, is_batched = self._of_pass[pass_]
-
-        def instead(key: Any) -> Any:
-            try:
-                index = operator.index(key)
-            except TypeError:
-                kind = type(key).__name__
-                warn_once("quarantine", f"the quarantine cannot be applied to a sampler's keys of type {kind}", kind)
-                return key
-            return quarantine.substitute(index, size, listed, pass_.number) if index in listed else key
-
+        listing = self._of_pass[pass_]
         if isinstance(drawn, numpy.ndarray | torch.Tensor) and drawn.ndim == 1:
-            others = list(map(instead, drawn.tolist()))
+            others = listing.replace(drawn.tolist(), pass_.number)
             return drawn.new_tensor(others) if isinstance(drawn, torch.Tensor) else numpy.array(others, drawn.dtype)
-        return list(map(instead, drawn)) if is_batched or isinstance(drawn, list) else instead(drawn)
+        if listing.is_batched or isinstance(drawn, list):
+            return listing.replace(list(drawn), pass_.number)
+        return listing.replace([drawn], pass_.number)[0]

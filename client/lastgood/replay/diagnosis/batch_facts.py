@@ -108,7 +108,10 @@ def survey(loader: Any, index: int, field: str) -> Survey | None:
     values: set[int] = set()
     deadline, seen = time.monotonic() + _SURVEY_SECONDS, 0
     for at in chosen:
-        tensor = fields_of(refetch.batch_of(loader, [at])).get(field)
+        try:
+            tensor = fields_of(refetch.batch_of(loader, [at])).get(field)
+        except Exception:  # such as for a sample that the collate function drops
+            continue
         if tensor is None or tensor.is_floating_point():
             return None
         values.update(tensor.unique().tolist())

@@ -165,6 +165,8 @@ class Investigation:
         key, good = entry.source, self._player.batches.good(entry.source, self._failing.step)
         if batches.only_resembles_recording and (yield from self._try(key, batches.refetched, "fetching it again")):
             batches.use_fetched_samples()
+        elif batches.moved and not batches.samples:
+            batches.forget_indices()
         for keep, passing in batches.candidates(good):
             if (yield from self._try_rows(key, keep, [])) is False:
                 self._blame(Origin.DATA, _reason(passing))

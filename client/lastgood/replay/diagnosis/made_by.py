@@ -57,8 +57,10 @@ def _trace_stream(dataset: Any, values: torch.Tensor, validity: Validity) -> Tra
     return Traced(tracer.made_by, tracer.problem or (None if tracer.saw_invalid else _DIFFERENT))
 
 
-def trace(batches: TrialBatches, loader: Any, batch: Any, sample: Sample, operand: BadOperand | None) -> Traced | None:
-    """None if the sample holds no value that is bad in itself."""
+def trace(
+    batches: TrialBatches, batch: Any, sample: Sample, position: int, operand: BadOperand | None
+) -> Traced | None:
+    """`position` is the sample's among the sampler's indices. None if it holds no value that is bad in itself."""
     if not sample.field:
         return None
     tensor = batch_facts.fields_of(batch)[sample.field]
@@ -66,8 +68,8 @@ def trace(batches: TrialBatches, loader: Any, batch: Any, sample: Sample, operan
     if (validity := _validity(values, operand)) is None:
         return None
     if batches.indices is None:
-        return _trace_stream(loader.dataset, values, validity) if values.dim() else None
-    tracer = _trace_index(batches, loader.dataset, sample.row, validity)
+        return _trace_stream(batches.loader.dataset, values, validity) if values.dim() else None
+    tracer = _trace_index(batches, batches.loader.dataset, position, validity)
     if not tracer.saw_invalid and not tracer.problem:
         if not batches.samples:
             return Traced(problem=_DIFFERENT)

@@ -34,13 +34,15 @@ class SampleInquiry:
     ) -> None:
         self._found, self._player, self._batches, self._try_batch = found, player, batches, try_batch
         self._loader, self._may_quote = batches.loader, player.recording.contents
+        self._positions: dict[int, int] = {}  # among the sampler's indices, of the sample in each bad row
 
     def run(self, bad: BadRows, operand: BadOperand | None) -> Inquiry:
         found, batches, batch = self._found, self._batches, self._batches.whole()
-        field_name = batch_facts.offending_field(batch, operand, bad.rows, batches.size)
+        self._positions = {batches.moved.get(position, position): position for position in bad.rows}
+        field_name = batch_facts.offending_field(batch, operand, list(self._positions), batches.size)
         found.batch_size, found.samples = batches.size, []
-        for row in sorted(bad.rows):
-            index = batches.indices[row] if batches.indices else None
+        for row, position in sorted(self._positions.items()):
+            index = batches.indices[position] if batches.indices else None
             fields = batch_facts.identifying_fields(batch, row, batches.size, self._may_quote)
             found.samples.append(Sample(row=row, index=index, field=field_name, fields=fields))
         if operand and field_name and self._may_quote:
@@ -76,12 +78,13 @@ class SampleInquiry:
 
         for sample in self._found.samples[:_MAX_SHOWN_SAMPLES]:
             if good is not None and sample.fails_again and not self._found.made_by:
-                sample.bad_file = yield from bad_files.find(check, self._loader.dataset, indices[sample.row], good)
+                index = indices[self._positions[sample.row]]
+                sample.bad_file = yield from bad_files.find(check, self._loader.dataset, index, good)
 
     def _trace(self, batch: Any, operand: BadOperand | None) -> None:
-        found = self._found
+        found, sample = self._found, self._found.samples[0]
         try:
-            traced = made_by.trace(self._batches, self._loader, batch, found.samples[0], operand)
+            traced = made_by.trace(self._batches, batch, sample, self._positions[sample.row], operand)
         except Exception as error:  # the user's dataset decides what is raised
             traced = made_by.Traced(problem=f"tracing the dataset raised {type(error).__name__}: {error}")
         if traced is None:
@@ -112,12 +115,13 @@ class SampleInquiry:
         if not batches.samples and (yield from check(None)) is not False:
             return  # the samples that would fill the batch fail by themselves
         for sample in found.samples[:_MAX_TRACED_SAMPLES]:
-            failing = batches.samples[sample.row] if batches.samples else None
+            position = self._positions[sample.row]
+            failing = batches.samples[position] if batches.samples else None
             try:
-                sample.fails_again = yield from draws.fails_again(check, dataset, batches.indices[sample.row], failing)
+                sample.fails_again = yield from draws.fails_again(check, dataset, batches.indices[position], failing)
                 is_doubted = batches.is_exact and not sample.fails_again and not found.made_by
                 if is_doubted and (
-                    yield from draws.spoils_others(check, dataset, batches.indices, sample.row, batches.built_rng)
+                    yield from draws.spoils_others(check, dataset, batches.indices, position, batches.built_rng)
                 ):
                     found.samples.remove(sample)
                     seen = f"row {sample.row} fails, but so do other samples under the same random draw"

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lastgood.batches import datasets, refetch, rows
-from lastgood.batches.sources import length_of
+from lastgood.batches.sources import keeps_order, length_of
 from lastgood.batches.structure import take_apart
 from lastgood.records.recording import RecordedBatch
 from lastgood.replay.runtime.recorded import Recorded
@@ -29,6 +29,7 @@ class TrialBatches:
         self.fetched: list[Any] | None = None  # what the dataset gives for the indices now
         self.samples: list[Any] | None = None  # the same, where trials can use them
         self.is_exact = False  # they collate to the recorded batch
+        self.moved: dict[int, int] = {}  # the row of each sample that the collate function puts in another place
         self.is_same_listing: bool | None = None
         self.note: str | None = None
         self.built_rng = recorded.rng(entry.built_rng)
@@ -76,10 +77,19 @@ class TrialBatches:
             self.note = f"fetching the samples again raised {type(error).__name__}, so trials used the recorded rows"
             return
         self.fetched = samples if len(samples) == self.size else None
+        if self.fetched and self.size > 1 and not keeps_order(self.loader):
+            self._find_rows(self.fetched)
         if self.is_exact:
             self.samples = samples
         else:
             self.note = "fetching the samples again gave another batch, so trials used the recorded rows"
+
+    def _find_rows(self, samples: list[Any]) -> None:
+        batch = self.collate(samples)
+        for position, sample in enumerate(samples):
+            with contextlib.suppress(Exception):  # such as for a sample that the collate function drops
+                if (row := refetch.row_of(self.collate([sample]), batch, position)) != position:
+                    self.moved[position] = row
 
     def refetched(self) -> Any:
         assert self.fetched
@@ -94,8 +104,10 @@ class TrialBatches:
 
     @property
     def only_resembles_recording(self) -> bool:
-        """For a batch without a row for each sample, whose dataset draws from a generator of its own."""
-        if self.fetched is None or self.is_exact or self.is_same_listing is False or self._has_only_rows():
+        """For a batch whose rows are not its samples, and whose dataset draws from a generator of its own."""
+        if self.fetched is None or self.is_exact or self.is_same_listing is False:
+            return False
+        if self._has_only_rows() and not self.moved:
             return False
         then, now = take_apart(self.whole()).leaves, take_apart(self.refetched()).leaves
         same_shapes = then.keys() == now.keys() and all(then[path].shape == now[path].shape for path in then)
@@ -104,6 +116,10 @@ class TrialBatches:
     def use_fetched_samples(self) -> None:
         self.samples = self.fetched
         self.note = "the dataset's random numbers cannot be repeated, so trials used another draw, which fails too"
+
+    def forget_indices(self) -> None:
+        self.indices = self.fetched = None
+        self.moved, self.note = {}, "the collate function reorders the samples, so a row does not tell which it holds"
 
     def among_good(self, sample: Any, bad_rows: list[int]) -> Any:
         """A batch of good samples, and this one in its first row unless it is None."""
@@ -154,6 +170,8 @@ class TrialBatches:
         if self.samples and self._good:
             yield self._collated(self._good)
             self._good = []
+        if self.moved:
+            return
         count = len(indices) if isinstance(indices, list) else self.size
         yield lambda kept: rows.mix(
             self._load(self._entry), self.size, self._load(good), {row: row % count for row in self._left_out(kept)}

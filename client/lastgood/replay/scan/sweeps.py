@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lastgood.batches import refetch, rows
+from lastgood.batches.sources import keeps_order
 from lastgood.batches.structure import take_apart
 from lastgood.guards.limits import Breach, Limit, screen
+from lastgood.guards.repair import rows_of
 from lastgood.records.scans import FailingSample, Fault
 from lastgood.replay.diagnosis import batch_facts, search
 from lastgood.replay.diagnosis.draws import Check, fails_again, fails_often, spoils_others
@@ -63,12 +65,16 @@ class Sweep:
         whole = breaches(chunk.batch, size)
         if chunk.samples is None:
             return [sample(row, breach) for breach in whole for row in breach.rows or [0]]
-        suspects = {row for breach in whole for row in (range(size) if breach.rows is None else breach.rows)}
-        alone = [(row, breaches(chunks.collate(self.loader, [chunk.samples[row]]), 1)) for row in sorted(suspects)]
+        suspects = (rows_of(whole) if keeps_order(self.loader) else []) or range(size if whole else 0)
+
+        def by_itself(other: Any) -> list[Breach]:
+            return breaches(self._alone(other), 1)
+
+        alone = [(row, by_itself(chunk.samples[row])) for row in suspects]
 
         def check(other: Any) -> Generator[None, None, bool]:
             yield from ()  # it needs no step
-            return bool(breaches(chunks.collate(self.loader, [other]), 1))
+            return bool(by_itself(other))
 
         found = [(row, broken[0]) for row, broken in alone if broken]
         chunk.doubted = [
@@ -76,7 +82,16 @@ class Sweep:
         ]
         return [sample(row, breach) for row, breach in found if chunk.positions[row] not in chunk.doubted]
 
+    def _alone(self, sample: Any) -> Any:
+        """None for a sample that makes no batch by itself, as one that the collate function drops."""
+        try:
+            return chunks.collate(self.loader, [sample])
+        except Exception:  # the user's collate function decides what is raised
+            return None
+
     def _fields(self, chunk: Chunk, row: int) -> dict[str, str | bool | float]:
+        if chunk.samples is not None and not keeps_order(self.loader):
+            return batch_facts.identifying_fields(self._alone(chunk.samples[row]), 0, 1, self.failing.may_quote)
         return batch_facts.identifying_fields(chunk.batch, row, len(chunk.positions), self.failing.may_quote)
 
     def _step_on(self, chunk: Chunk, kept: Sequence[int], donor: Chunk | None) -> BatchesToTry:

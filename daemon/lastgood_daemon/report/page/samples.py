@@ -83,7 +83,8 @@ def _cards(incident: Incident, failing: Batch, good: Batch | None) -> list[Card]
             break
     if good is not None:
         row = min(first.row, good.size - 1)
-        title = _title(first.dataset, good.indices[row] if good.indices else None, row)
+        is_in_order = failing.indices[first.row : first.row + 1] == [first.index]  # a collate function may sort
+        title = _title(first.dataset, good.indices[row] if good.indices and is_in_order else None, row)
         parts = _parts(good, row, good.size, first.field, bounds)
         cards.append(_card(False, title, f"row {row} of the last good batch", parts))
     return cards
