@@ -192,6 +192,7 @@ def test_fsdp2_trains_its_own_shard(alone):
         torch.testing.assert_close(model.weight.to_local(), shard - 1)
 
 
+@pytest.mark.skipif(not hasattr(dist, "split_group"), reason="this torch has no split_group")
 def test_what_newer_frameworks_ask_of_a_group(alone):
     @alone
     def _():

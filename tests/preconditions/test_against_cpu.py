@@ -146,6 +146,6 @@ def test_calls_that_no_kernel_rejects(call):
 
 def test_every_aten_name_in_the_table_has_its_arguments_in_this_torch():
     for precondition in (precondition for op in OPS for precondition in op.preconditions):
-        for name in precondition.aten:
+        for name in set(precondition.aten) - (set() if hasattr(torch, "_grouped_mm") else {"_grouped_mm"}):
             signatures = [set(schemas.argument_names(op)) for op in schemas.overloads(name)]
             assert any(set(precondition.arguments) <= signature for signature in signatures), name

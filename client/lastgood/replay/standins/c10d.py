@@ -29,6 +29,7 @@ class PythonGroup(_ProcessGroup):
     group_desc = ""
     supports_splitting = False
     supports_coalescing = False
+    options: Any = None  # hides the read-only property that torch 2.4 has
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
