@@ -1,15 +1,16 @@
 """Collate functions that sort or drop samples, and datasets that go through their files in an order of their own."""
 
 import json
+import sys
 
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from lastgood import quarantine_file
 from lastgood.batches.naming import Namer
-from lastgood.batches.refetch import row_of
+from lastgood.batches.refetch import rows_in
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
 from lastgood.guards.repair import Repair, rows_of
@@ -59,6 +60,47 @@ def test_every_command_names_the_sample_and_not_the_one_whose_row_it_took(space,
     assert (result.returncode, list(quarantine_file.read(listed).values())) == (0, [{41, 59}]), result.stderr
 
 
+WHOLE_BATCHES = """
+    import torch
+
+    features, labels = torch.rand(32, 4), torch.arange(32) % 3
+    labels[21] = 30
+
+    class Table(torch.utils.data.Dataset):
+        def __len__(self):
+            return 32
+
+        def __getitem__(self, indices):
+            return features[sorted(indices)], labels[sorted(indices)]
+
+    model, batches = torch.nn.Linear(4, 3), [list(range(first + 7, first - 1, -1)) for first in range(0, 32, 8)]
+    for x, y in torch.utils.data.DataLoader(Table(), batch_size=None, sampler=batches):
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+"""
+
+
+@pytest.mark.answers
+def test_a_dataset_that_sorts_its_indices(space):
+    space.run(space.write(WHOLE_BATCHES))
+    assert [(sample["index"], sample["row"]) for sample in space.incident()["samples"]] == [(21, 5)]
+
+
+BUCKETS = """
+    import torch
+
+    data = [(torch.ones(2 + index % 2, 4), 30 if index in (21, 26) else index % 3) for index in range(32)]
+    model, buckets = torch.nn.Linear(4, 3), [range(first, first + 8, 2) for first in (0, 1, 8, 9, 16, 17, 24, 25)]
+    for x, y in torch.utils.data.DataLoader(data, batch_sampler=buckets):
+        torch.nn.functional.cross_entropy(model(x.mean(1)), y).backward()
+"""
+
+
+@pytest.mark.answers
+def test_a_scan_does_not_blame_samples_that_their_sampler_keeps_apart(space):
+    found = space.ask("scan", "--", sys.executable, space.write(BUCKETS))
+    assert ([sample["index"] for sample in found["samples"]], found["complete"]) == ([21, 26], True)
+
+
 def by_length(samples):
     sequences, labels = zip(*sorted(filter(None, samples), key=lambda sample: -len(sample[0])), strict=True)
     return pad_sequence(sequences, batch_first=True), torch.tensor(labels)
@@ -67,11 +109,29 @@ def by_length(samples):
 SAMPLES = [None, *((torch.full((length,), float(length)), 9 if length == 1 else 0) for length in (1, 2, 3))]
 
 
-def test_a_samples_row_is_found_by_its_values():
-    batch = by_length(SAMPLES)
-    assert [row_of(by_length([SAMPLES[at]]), batch, at) for at in (1, 2, 3)] == [2, 1, 0]
-    assert row_of((torch.tensor([[7.0]]), torch.tensor([0])), batch, 1) == 1
-    assert row_of(torch.ones(1, 2), torch.ones(4, 2), 3) == 3
+def time_major(samples):
+    padded, labels = by_length(samples)
+    return padded.T, labels
+
+
+def packed(samples):
+    return torch.cat([sequence for sequence, _ in samples])[None]
+
+
+@pytest.mark.parametrize(
+    ("collate", "indices", "rows"),
+    [
+        (by_length, [0, 1, 2, 3], {1: 2, 2: 1, 3: 0}),
+        (by_length, [1, 3, 1, 3], {0: 2, 1: 1, 2: 3, 3: 0}),
+        (time_major, [1, 3], {0: 1, 1: 0}),
+        (default_collate, [2, 2, 2], {0: 0, 1: 1, 2: 2}),
+        (packed, [2, 2, 3], {0: 0}),
+        (lambda samples: torch.full((len(samples), 2), len(samples)), [1, 2], {}),
+    ],
+)
+def test_a_samples_row_is_found_by_its_values(collate, indices, rows):
+    samples = [SAMPLES[index] for index in indices]
+    assert rows_in(collate(samples), [sample and collate([sample]) for sample in samples]) == rows
 
 
 @pytest.mark.parametrize("indices", [[1, 2, 3], [0, 1, 2, 3]])

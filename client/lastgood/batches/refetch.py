@@ -87,24 +87,22 @@ def equal_values(first: Any, second: Any) -> bool:
     return torch.allclose(left, right, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
-def row_of(alone: Any, batch: Any, position: int) -> int:
-    """The row of `batch` that holds the one sample of the batch `alone`. `position` unless only another row does."""
-    size, whole = rows.row_count(batch) or 0, take_apart(batch).leaves
-    pairs = ((leaf, whole.get(path)) for path, leaf in take_apart(alone).leaves.items())
-    stacked = [
-        (own[0], field)
-        for own, field in pairs
-        if field is not None and own.ndim == field.ndim > 0 and (len(own), len(field)) == (1, size)
-    ]
-
-    stacked.sort(key=lambda pair: math.prod(pair[0].shape))  # a label rules most rows out more cheaply than an image
-
-    def holds_it(row: int) -> bool:
-        """The batch's rows may be padded at their ends."""
-        return all(equal_values(own, field[row][tuple(map(slice, own.shape))]) for own, field in stacked)
-
-    own_first = sorted(range(size), key=lambda row: row != position)
-    return next(filter(holds_it, own_first), position) if stacked else position
+def rows_in(batch: Any, singles: list[Any]) -> dict[int, int]:
+    """The row of each sample that is found in `batch`, by its position. `singles` has each as a batch of its own."""
+    whole = {path: leaf for path, leaf in take_apart(batch).leaves.items() if leaf.ndim}
+    size = len(singles) if len(singles) in map(len, whole.values()) else rows.row_count(batch) or 0
+    found: dict[int, int] = {}
+    for position, single in enumerate(singles):
+        pairs = ((leaf, whole[path]) for path, leaf in take_apart(single).leaves.items() if path in whole)
+        stacked = [
+            (own[0], all_) for own, all_ in pairs if own.ndim == all_.ndim and (len(own), len(all_)) == (1, size)
+        ]
+        stacked.sort(key=lambda pair: math.prod(pair[0].shape))  # a label rules a row out more cheaply than an image
+        for row in sorted(set(range(size if stacked else 0)) - set(found.values()), key=position.__ne__):
+            if all(equal_values(own, all_[row][tuple(map(slice, own.shape))]) for own, all_ in stacked):  # less padding
+                found[position] = row
+                break
+    return found
 
 
 def is_same_batch(first: Any, second: Any) -> bool:

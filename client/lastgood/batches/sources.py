@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils.data import IterableDataset, default_collate
 
 from lastgood.batches.structure import tensors_in
 from lastgood.records.kinds import SourceKind
@@ -136,8 +136,8 @@ def length_of(thing: Any) -> int | None:
 
 
 def keeps_order(loader: Any) -> bool:
-    """Whether a batch's rows are known to be its samples. A script's own collate function may sort or drop them."""
-    return loader is None or loader.collate_fn is default_collate or loader.collate_fn is default_convert
+    """Whether a batch's rows are known to be its samples. A script's own code may sort or drop them."""
+    return loader is None or loader.collate_fn is default_collate
 
 
 def endless_epoch(loader: Any) -> int | None:

@@ -212,7 +212,7 @@ def _notice(arrival: Arrival, breach: Breach, rows: list[int], samples: list[int
     rows, samples = rows[:MAX_NAMED], samples[:MAX_NAMED]
     where = f"samples {samples}" if samples else f"rows {rows}" if rows else "its batch"
     if samples and not is_sure:
-        where = f"rows {rows} ({where}, if collate_fn keeps their order)"
+        where = f"rows {rows} ({where}, if the loader keeps their order)"
     notice = Notice(kind="limit", step=arrival.step, message=f"step {arrival.step}, {where}: {breach.message}"[:1000])
     notice.field, notice.values, notice.samples = breach.field[:100], breach.values, samples
     return notice

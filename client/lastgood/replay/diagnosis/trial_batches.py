@@ -39,7 +39,10 @@ class TrialBatches:
         if self.indices is not None and loader is not None:
             if entry.listing:
                 self.is_same_listing = entry.listing == datasets.listing(loader.dataset)
-            self._fetch_again(self.indices)
+            if self._is_batched and loader.batch_sampler is None:
+                self._order_by_row(self.indices)
+            else:
+                self._fetch_again(self.indices)
 
     def size_of(self, entry: RecordedBatch) -> int:
         if (indices := self._recorded.header(entry).indices) is not None:
@@ -78,18 +81,27 @@ class TrialBatches:
             return
         self.fetched = samples if len(samples) == self.size else None
         if self.fetched and self.size > 1 and not keeps_order(self.loader):
-            self._find_rows(self.fetched)
+            self.moved = self._moves(self.collate, self.fetched)
         if self.is_exact:
             self.samples = samples
         else:
             self.note = "fetching the samples again gave another batch, so trials used the recorded rows"
 
-    def _find_rows(self, samples: list[Any]) -> None:
-        batch = self.collate(samples)
-        for position, sample in enumerate(samples):
+    def _moves(self, make: Callable[[list[Any]], Any], parts: list[Any]) -> dict[int, int]:
+        """The rows of those parts that `make` puts in another place of its batch."""
+        singles: list[Any] = [None] * len(parts)
+        for position, part in enumerate(parts):
             with contextlib.suppress(Exception):  # such as for a sample that the collate function drops
-                if (row := refetch.row_of(self.collate([sample]), batch, position)) != position:
-                    self.moved[position] = row
+                singles[position] = make([part])
+        found = refetch.rows_in(make(parts), singles)
+        return {position: row for position, row in found.items() if row != position}
+
+    def _order_by_row(self, indices: list[int]) -> None:
+        """For a dataset that builds whole batches. It may sort their indices first, as one over HDF5 must."""
+        with contextlib.suppress(Exception):  # the user's dataset decides what is raised
+            moved = self._moves(lambda some: refetch.batch_of(self.loader, some), indices)
+            by_row = {moved.get(position, position): index for position, index in enumerate(indices)}
+            self.indices = [by_row[row] for row in sorted(by_row)] if len(by_row) == self.size else None
 
     def refetched(self) -> Any:
         assert self.fetched

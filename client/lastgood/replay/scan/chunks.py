@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
 from lastgood.batches import refetch, rows
 from lastgood.batches.sources import length_of
@@ -25,6 +25,8 @@ class Chunk:
     batch: Any = None
     samples: list[Any] | None = None
     unloadable: dict[int, str] = field(default_factory=dict)
+    # Samples of another shape, where the loader's own batch sampler may keep them apart.
+    apart: dict[int, Any] = field(default_factory=dict)
     ends_stream: bool = False
     failing: list[FailingSample] = field(default_factory=list)  # as `inspect` found
     doubted: list[int] = field(default_factory=list)  # likewise
@@ -56,6 +58,11 @@ def batch_size(loader: Any) -> int:
     if loader.batch_sampler is None:
         return 1
     return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or _USUAL_SIZE
+
+
+def _may_group(loader: Any) -> bool:
+    sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # inside Accelerate's
+    return sampler is not None and type(sampler) is not BatchSampler
 
 
 def _describe(error: Exception) -> str:
@@ -96,7 +103,11 @@ class Chunks(Dataset[Chunk]):
         models = self._good[:1] or samples[:4]
         kept = max(([row for row, other in enumerate(samples) if fits([first, other])] for first in models), key=len)
         kept = kept if fits([samples[row] for row in kept]) else []
-        chunk.unloadable |= {index: _describe(error) for row, index in enumerate(chunk.positions) if row not in kept}
+        for row, index in enumerate(chunk.positions):
+            if row not in kept and _may_group(self._loader) and fits([samples[row]] * 2):
+                chunk.apart[index] = samples[row]
+            elif row not in kept:
+                chunk.unloadable[index] = _describe(error)
         chunk.positions = [chunk.positions[row] for row in kept]
         return [samples[row] for row in kept]
 
@@ -116,7 +127,9 @@ class Chunks(Dataset[Chunk]):
         chunk.samples = samples
         if self._inspect:  # in the worker, so that no tensor has to travel
             chunk.failing = self._inspect(chunk) if samples else []
-            chunk.batch = chunk.samples = chunk.states = None
+            for index, sample in chunk.apart.items():
+                chunk.failing += self._inspect(Chunk([index], collate(self._loader, [sample]), [sample]))
+            chunk.batch, chunk.samples, chunk.states, chunk.apart = None, None, None, dict.fromkeys(chunk.apart)
         return chunk
 
 

@@ -19,6 +19,7 @@ from lastgood.replay.scan.chunks import Chunk
 from lastgood.replay.scan.failing_samples import FailingSamples
 
 UNLOADABLE = "it cannot be loaded"
+_APART = "some samples do not collate with their neighbours, which the loader's own batch sampler may allow for"
 
 
 # Yields a way to make a batch, and is sent the fault of a step on it, or None.
@@ -45,6 +46,8 @@ class Sweep:
         for draw in range(self.draws):
             for chunk in chunks.read(self.loader, draw, inspect=inspect, good=good):
                 self._note_unloadable(chunk, draw)
+                if good and chunk.apart:
+                    self.failing.scan.incomplete = _APART
                 for sample in chunk.failing:
                     self.failing.add(sample, draw)
                 for position in chunk.doubted:
@@ -121,6 +124,7 @@ class Sweep:
         for draw in range(scan.cursor[0], self.draws):
             for chunk in chunks.read(self.loader, draw, scan.cursor[1]):
                 self._note_unloadable(chunk, draw)
+                scan.incomplete = _APART if chunk.apart else scan.incomplete
                 unknown = [row for row, position in enumerate(chunk.positions) if position not in self.failing]
                 if unknown and (yield from self._step_on(chunk, unknown, donor)):
                     yield from self._search(chunk, unknown, donor, draw)
