@@ -1,10 +1,18 @@
 import contextlib
+import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tests.support.jobs import Workspace
+
+
+def pytest_configure():
+    """Under `nohup` or `&` these are ignored, which the tests' jobs would inherit. A handler they do not."""
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
