@@ -120,3 +120,14 @@ def test_sealed_reports_join_by_attempt_step_and_what_an_ending_continues():
     first, peer, later = typed_report(0), typed_report(1, step=21), typed_report(0, step=500)
     ending, stranger = typed_report(0, KILLED, continues=later.id), typed_report(1, attempt="b")
     assert join_ranks([ending, first, peer, later, stranger]) == [[first, peer], [later, ending], [stranger]]
+
+
+@pytest.mark.parametrize(
+    ("step", "updates", "outcome", "groups"),
+    [(4, 0, "dropped", 1), (6, 1, "dropped", 1), (7, 2, "dropped", 2), (4, 1, "evaluation", 2)],
+)
+def test_a_dropped_gradient_joins_a_peers_dropped_loss_of_the_same_update_only(step, updates, outcome, groups):
+    of_loss = {"family": "non_finite", "cause": "loss", "outcome": outcome}
+    loss = typed_report(1, step=4, updates=1, what="loss", drop=of_loss)
+    gradient = typed_report(0, step=step, updates=updates, what="gradient", drop={"family": "non_finite", "cause": "g"})
+    assert len(join_ranks([loss, gradient])) == len(join_ranks([gradient, loss])) == groups

@@ -1,5 +1,7 @@
 """Kills and full disks inside the guards and the gate, and while the evidence of a dropped step is sealed."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.faults.staged import checks
@@ -26,7 +28,8 @@ def test_the_peer_of_a_rank_that_dies_inside_the_gate_ends_too(space, bare, poli
 def test_the_disk_fills_while_the_gate_writes(space, bare):
     jobs = [Job(traps=[Trap("rank", stage, "full disk")]) for stage in list(STATE)[:-1]]
     midway = Trap("rank", "in the state's first file", "full disk", rank=1)
-    jobs += [Job("record", "nan", "ddp", [midway]), Job("stop", "nan", "fsdp2", [midway])]
+    of_replicas = replace(midway, rank=None)  # one writes for both
+    jobs += [Job("record", "nan", "ddp", [of_replicas]), Job("stop", "nan", "fsdp2", [midway])]
     checks.assert_sound(played := play(space, jobs), bare)
     for job in jobs:
         (bundle,) = checks.stored(played, job)

@@ -110,6 +110,14 @@ def test_stop_raises_on_every_rank_with_a_clean_state_which_the_bundle_holds_too
 
 
 @slow
+def test_a_nan_that_is_reduced_by_hand_after_accumulation_is_one_incident(space):
+    arguments = "forward", "--wrap", "by_hand", "--accumulate", 3
+    assert space.run(SCRIPT, *arguments, ranks=2, flags=[*SKIP, "--no-replay"]).returncode == 0
+    incident = space.incident()
+    assert (incident["rank"], incident["step"], incident["drop"]["cause"]) == (1, 4, "the loss was not finite")
+
+
+@slow
 def test_ranks_that_cannot_agree_stop(space):
     result = space.run(SCRIPT, "index", "--wrap", "by_hand", ranks=2, flags=[*SKIP, "--no-replay"])
     assert result.returncode == 1 and "on rank 1. It cannot drop the step on all ranks" in result.stderr

@@ -47,7 +47,7 @@ class Assessment:
     positions: list[Position] = field(default_factory=list)  # where the job hung
 
 
-def _non_finite_order(report: NonFiniteReport) -> tuple[int, bool, int, bool, bool, bool, int]:
+def likeliest_first(report: NonFiniteReport) -> tuple[int, bool, int, bool, bool, bool, int]:
     """By the tap if it tells, and else by a rank's own batch and loss: the all-reduce gives all the same gradient."""
     is_peers, is_own = report.came_from == CameFrom.PEER, report.came_from == CameFrom.OWN
     return report.updates, is_peers, report.step, not is_own, not report.bad_input, report.what not in _OWN, report.rank
@@ -73,7 +73,7 @@ def assess(
         )
     )
     if non_finite:
-        return _assess_non_finite(sorted(non_finite, key=_non_finite_order), endings, own, all_here)
+        return _assess_non_finite(sorted(non_finite, key=likeliest_first), endings, own, all_here)
     if own:
         return _assess_own(own)
     if raised := [death.report for death in deaths if death.family == Family.HOST_ERROR]:
@@ -97,7 +97,7 @@ def _assess_own(own: list[Death]) -> Assessment:
 
 def _points_at_lead(reports: list[NonFiniteReport], all_here: bool) -> bool:
     lead, others = reports[0], reports[1:]
-    if any(_non_finite_order(other)[:-1] == _non_finite_order(lead)[:-1] for other in others):
+    if any(likeliest_first(other)[:-1] == likeliest_first(lead)[:-1] for other in others):
         return False
     if lead.came_from == CameFrom.MIXED and not others:  # its loss may hold another rank's NaN
         return lead.bad_input

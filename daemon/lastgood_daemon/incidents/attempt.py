@@ -114,7 +114,8 @@ class Attempt:
         self._update_stall(now)
         for case in self.cases:
             case.end, case.archive = end, self.ranks[0].identity.archive if self.ranks else ""
-            if case.non_finite and (drop := case.non_finite[0].drop) and drop.outcome != "stopped":
+            lead = min(case.non_finite, key=assessment.likeliest_first, default=None)
+            if lead and (drop := lead.drop) and drop.outcome != "stopped":
                 counts = [rank.drops[drop.key] for rank in self.ranks]  # all ranks drop an update together
                 case.repeats = sum(counts) if drop.outcome == "evaluation" else max(counts)
             if case.closing is None and not case.finished_replays and not case.running:

@@ -14,11 +14,17 @@ _GRAVITY = {role: place for place, role in enumerate(Role)}
 Sighted = tuple[Summary, str | None]  # with the daemon that has it
 
 
+def _share_a_nan(one: NonFiniteReport, other: NonFiniteReport) -> bool:
+    """Where a script reduces gradients by hand, one rank's bad loss is its peers' bad gradient in the same update."""
+    are_alike = all(each.what and each.drop and each.drop.outcome != "evaluation" for each in (one, other))
+    return are_alike and (one.step == other.step or 0 < one.updates == other.updates)
+
+
 def _is_same_fault(report: FaultReport, other: FaultReport) -> bool:
     if isinstance(report, EndingReport):
         return isinstance(other, EndingReport) or report.continues == other.id
     if isinstance(other, NonFiniteReport) and (report.drop or other.drop):
-        return report.drop == other.drop  # repeats of one fault, on any rank and in any step
+        return report.drop == other.drop or _share_a_nan(report, other)  # repeats join, of any rank and step
     return abs(report.step - other.step) <= _RANKS_STEPS_APART
 
 

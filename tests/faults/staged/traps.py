@@ -63,13 +63,15 @@ class Trap:
     stage: str
     action: str = "kill"  # or "full disk", "archive emptied", "archive away"
     skip: int = 0  # times that the stage is passed first, by all such processes
-    rank: int = 0
+    rank: int | None = 0  # None: whichever of two ranks comes first
     disk: str = "state/states"
 
     def arm(self, root: Path, job: str = "") -> Path:
         """A victim meets its traps one after the other. Returns the file that appears when this one fires."""
-        victim = f"rank {self.rank}" if self.victim == "rank" else self.victim
+        victim = f"rank {self.rank or 0}" if self.victim == "rank" else self.victim
         (folder := root / "traps" / (f"{victim}@{job}" if job else victim)).mkdir(parents=True, exist_ok=True)
+        if self.rank is None:
+            folder.with_name(f"rank 1@{job}").symlink_to(folder)
         path = folder / f"{len(list(folder.iterdir())):03}.json"
         path.write_text(json.dumps({**asdict(self), "pattern": STAGES[self.victim][self.stage]}))
         return path.with_suffix(".fired")
