@@ -6,21 +6,18 @@ import sys
 
 from lastgood.relay.channel import short_path
 
-# It takes every descriptor that is left, until a line comes in.
+# It can open nothing until a line comes in. Filling its table would not do: a dropped caller frees a descriptor.
 SERVER = """
-import contextlib, os, resource, sys
+import resource, sys
 from pathlib import Path
 from lastgood_daemon.server.shared_socket import SharedSocket
 resource.setrlimit(resource.RLIMIT_NOFILE, (32, 64))
 SharedSocket(Path("shared"), lambda uid: Path("private"))
-taken = []
-with contextlib.suppress(OSError):
-    while True:
-        taken.append(os.dup(0))
-print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
+limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, 64))
+print(limits[0], flush=True)
 input()
-for descriptor in taken:
-    os.close(descriptor)
+resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 print(flush=True)
 sys.stdin.read()
 """
