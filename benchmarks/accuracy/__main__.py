@@ -68,7 +68,7 @@ def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=6)
+    parser.add_argument("--seed", type=int, default=8)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
     parser.add_argument("--parallel", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument(
