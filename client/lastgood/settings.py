@@ -126,7 +126,7 @@ class Settings:
     replay: bool = _setting(_switch, True)
     replay_time_limit: float | None = _setting(_amount)
     replay_memory_limit: int | None = _setting(_size)
-    replay_network: bool = _setting(_switch, True)
+    replay_network: bool = _setting(_switch, False)
     isolation: str = _setting(_one_of("auto", "overlay", "redirect"), "auto")
     listen: tuple[str, ...] = _setting(_addresses, ())
     shared_dir: Path | None = field(default=None, metadata=_PATH)

@@ -155,7 +155,7 @@ def test_the_network_is_cut_on_request(sandbox):
         pytest.skip("needs Landlock's TCP rules")
     with socket.create_server(("127.0.0.1", 0)) as tracker:
         script = f"import socket; print(socket.socket().connect_ex({tracker.getsockname()!r}) == 0)"
-        assert (sandbox.output(script), sandbox.output(script, network=False)) == ("True\n", "False\n")
+        assert (sandbox.output(script, network=True), sandbox.output(script)) == ("True\n", "False\n")
     if sandbox.mode == "overlay":
         own = "import socket as s; a = s.create_server(('127.0.0.1', 0)); s.create_connection(a.getsockname())"
         sandbox.output(own, network=False)

@@ -52,9 +52,3 @@ def test_the_trials_get_no_limit_of_their_own(replay):
     diagnosis = running.diagnose(ReplayResult(verdict=Verdict.REPRODUCED, step=1, last_step=1))
     assert limits == [1100, 850, 600, 350, 100]
     assert "the time limit of 1100 s was reached" in diagnosis.unknown[0]
-
-
-@pytest.mark.parametrize("has_network", [True, False])
-def test_the_report_says_if_the_replay_had_the_network(replay, has_network):
-    running, _ = replay(replay_network=has_network)
-    assert any("had the network" in note for note in running.confirm().notes) == has_network

@@ -47,7 +47,7 @@ def run_isolated(
     time_limit: float | None,
     log: Path | None,
     memory_limit: int | None = None,
-    network: bool = True,
+    network: bool = False,
     mode: str = "auto",
     on_tick: Callable[[], bool] | None = None,
 ) -> Outcome:

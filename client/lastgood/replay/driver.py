@@ -22,7 +22,6 @@ _LADDER = (Method.BY_PASSES, Method.DIRECT, Method.FULL)
 _MAX_TRIAL_PROCESSES = 40
 _MAX_REAL_SECONDS = 10.0  # of steps that only move the script along
 _COASTING_SECONDS = 0.003  # a step
-_HAD_NETWORK = "the replay had the network, so it repeated the script's own requests (--no-replay-network cuts it)"
 _BEST_LAST = (Verdict.NOT_REPLAYED, Verdict.DIFFERENT_FAILURE, Verdict.NOT_REPRODUCED, Verdict.REPRODUCED)
 
 
@@ -86,8 +85,6 @@ class Driver:
         if (time_limit := self._seconds_left(time_limit)) <= 0 and not self._plan.pdb:
             return replace(so_far, ended_by="time")
         result = self._launcher.run(plan, so_far, None if self._plan.pdb else time_limit)
-        if self._launcher.settings.replay_network:
-            self._note(_HAD_NETWORK)
         assert self._launcher.outcome
         self._note(*result.notes, *self._launcher.outcome.notes)
         return result

@@ -32,13 +32,13 @@ _FLAGS: dict[str, tuple[str, str]] = {  # setting: what it takes, and its help
     "stall_seconds": ("SECONDS", "how long without a step counts as a stall; 0 never does"),
     "replay_time_limit": ("SECONDS", "the limit for a whole replay, with its trials"),
     "isolation": ("MODE", "how a replay is isolated: auto, overlay or redirect"),
-    "tap": ("", "do not look at what a rank sends to the others"),
-    "replay": ("", "do not replay after a fault"),
-    "replay_network": ("", "cut a replay's network"),
-    "batch_contents": ("", "keep statistics and indices, but no batch contents"),
-    "keep_sources": ("", "keep no copy of the job's source files"),
-    "learn_limits": ("", "do not learn limits from the first steps"),
-    "keep_secrets": ("", "do not hide tokens and passwords in bundles"),
+    "tap": ("", "look at what a rank sends to the others"),
+    "replay": ("", "replay after a fault"),
+    "replay_network": ("", "give a replay the network; the script's uploads will then carry untrained weights"),
+    "batch_contents": ("", "keep the batches' contents, and not only their statistics and indices"),
+    "keep_sources": ("", "keep a copy of the job's source files on the node, for the automatic replay"),
+    "learn_limits": ("", "learn limits from the first steps"),
+    "keep_secrets": ("", "leave tokens and passwords in bundles"),
 }
 _REPEATED = ("daemon", "listen")
 CLIENT = ("daemon", "tls_ca", "token_file")
@@ -51,8 +51,8 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
         flag = name.replace("_", "-")
         how: dict[str, Any] = {"metavar": metavar, "action": "append" if name in _REPEATED else "store"}
         if not metavar:
-            is_on = getattr(settings.Settings(), name)
-            flag, how = f"no-{flag}" if is_on else flag, {"action": "store_const", "const": not is_on}
+            how = {"action": argparse.BooleanOptionalAction}
+            text += f" ({'on' if getattr(settings.Settings(), name) else 'off'} by default)"
         parser.add_argument(f"--{flag}", dest=name, help=text, **how)
 
 
