@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.counting_server import counting_server
 from tests.support.jobs import Workspace
 
 
@@ -27,3 +28,9 @@ def space(tmp_path, request):
         workspace = Workspace(tmp_path, spools and Path(spools))
         yield workspace
         workspace.close()
+
+
+@pytest.fixture
+def server():
+    with counting_server() as running:
+        yield running

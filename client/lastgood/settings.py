@@ -15,6 +15,7 @@ from lastgood.errors import LastgoodError
 
 PREFIX = "LASTGOOD_"
 LOCAL = "local"  # in place of an address: the state folder. An embedded daemon is gone before anyone can call it.
+NETWORK_RISK = "the script's uploads will then carry untrained weights, and its other requests are repeated"
 _MAX_FILE_BYTES = 1 << 20
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 

@@ -1,5 +1,8 @@
 import functools
+import json
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 import textwrap
@@ -12,6 +15,7 @@ import pytest
 
 import lastgood
 from lastgood.isolation.process import MODES, Outcome, available_modes, run_isolated
+from tests.support import old_kernel
 
 modes_here = functools.cache(available_modes)
 
@@ -73,3 +77,50 @@ def sandbox(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> 
         box = Sandbox(Path(root).resolve(), request.param)
         monkeypatch.setattr(tempfile, "tempdir", str(box.tmp))  # so that leftover scratch shows as a change
         yield box
+
+
+PYTHON = "/usr/bin/python3"  # the test's own may be in root's home
+USER = 54321
+AS_USER = f"setpriv --reuid {USER} --regid {USER} --groups {USER + 1}"
+CALLER = """
+import json, os, pathlib, sys
+from lastgood.isolation.process import run_isolated
+root = pathlib.Path(os.environ["SANDBOX"])
+try:
+    outcome = vars(run_isolated(
+        [sys.executable, str(root / "script.py")], cwd=root / "project", env=os.environ, exchange=root / "exchange",
+        time_limit=60, log=root / "log", mode=os.environ["MODE"],
+    ))
+except OSError as error:
+    outcome = {"refused": error.strerror}
+print(json.dumps(outcome))
+"""
+
+
+@pytest.fixture
+def run_as_user(sandbox):
+    """Runs a script in isolation as an ordinary user, on a kernel that `lacks` some of `support.old_kernel`'s parts."""
+    is_new = "import sys; sys.exit(sys.version_info < (3, 10))"
+    if os.geteuid() or not os.path.exists(PYTHON) or subprocess.call([PYTHON, "-c", is_new]):
+        pytest.skip("needs root, and a system Python of 3.10 or later")
+    if subprocess.call(f"unshare --mount {AS_USER} unshare -Urm true", shell=True):
+        pytest.skip("ordinary users have no namespaces here")
+    source, package = Path(lastgood.__file__).parent, sandbox.root / "site" / "lastgood"
+    shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(old_kernel.__file__, sandbox.root)
+    for path in [sandbox.root, *sandbox.root.rglob("*")]:
+        os.lchown(path, USER, USER)
+
+    def run(script, mounts=":", afterwards=":", become=AS_USER, mode="auto", lacks=(), changes_files=False):
+        sandbox.write(script)
+        before = sandbox.files()
+        python = f"{become} {PYTHON} ../old_kernel.py {','.join(lacks) or 'nothing'} {PYTHON}"
+        command = ["unshare", "--mount", "sh", "-ec", f'{mounts}; {python} -c "$0"; {afterwards}', CALLER]
+        env = {**sandbox.env, "MODE": mode}
+        result = subprocess.run(command, cwd=sandbox.cwd, env=env, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        assert (sandbox.files() != before) == changes_files
+        assert sandbox.processes() == []
+        return json.loads(result.stdout), sandbox.log.read_text()
+
+    return run

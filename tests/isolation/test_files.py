@@ -166,17 +166,10 @@ def test_other_programs_cannot_change_files(sandbox):
     assert (outcome.exit_code == 0, outcome.notes) == (sandbox.mode == "overlay", [])
 
 
-def test_a_kernel_without_landlock_is_noted():
-    assert landlock.gaps(6, network=True) == []
-    unprotected, connected = landlock.gaps(0, network=False)
-    assert "reach your files" in unprotected
-    assert "network is not cut" in connected
-
-
 @pytest.mark.gpu
 def test_cuda_starts(sandbox):
     script = "import torch; print(torch.ones(3).pin_memory().cuda().sum().item())"
-    assert sandbox.output(script, network=False).endswith("3.0\n")
+    assert sandbox.output(script).endswith("3.0\n")
 
 
 @pytest.mark.faults

@@ -3,14 +3,13 @@
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
 import time
 
 import pytest
 
-from lastgood.isolation import descendants, environment, landlock, log
+from lastgood.isolation import descendants, environment, log
 
 STRAGGLERS = """
     import os, signal, time
@@ -148,17 +147,6 @@ def test_bad_requests_are_refused_clearly(sandbox):
         sandbox.run(["no-such-python"])
     with pytest.raises(ValueError, match="unknown isolation mode 'jail'"):
         sandbox.run(["true"], mode="jail")
-
-
-def test_the_network_is_cut_on_request(sandbox):
-    if sandbox.mode == "redirect" and landlock.version() < 4:
-        pytest.skip("needs Landlock's TCP rules")
-    with socket.create_server(("127.0.0.1", 0)) as tracker:
-        script = f"import socket; print(socket.socket().connect_ex({tracker.getsockname()!r}) == 0)"
-        assert (sandbox.output(script, network=True), sandbox.output(script)) == ("True\n", "False\n")
-    if sandbox.mode == "overlay":
-        own = "import socket as s; a = s.create_server(('127.0.0.1', 0)); s.create_connection(a.getsockname())"
-        sandbox.output(own, network=False)
 
 
 def test_trackers_are_switched_off(sandbox):

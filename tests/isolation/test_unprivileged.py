@@ -1,58 +1,13 @@
 """Overlay mode as an ordinary user, where the kernel is much stricter. Becoming one takes root."""
 
-import json
 import os
-import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 
-import lastgood
 from lastgood.isolation import landlock
+from tests.isolation.conftest import USER
 
-PYTHON = "/usr/bin/python3"  # the test's own may be in root's home
-USER = 54321
-AS_USER = f"setpriv --reuid {USER} --regid {USER} --groups {USER + 1}"
-
-pytestmark = [
-    pytest.mark.skipif(os.geteuid() != 0 or not os.path.exists(PYTHON), reason="needs root and a system Python"),
-    pytest.mark.parametrize("sandbox", ["overlay"], indirect=True),
-]
-
-CALLER = """
-import json, os, pathlib, sys
-from lastgood.isolation.process import available_modes, run_isolated
-root = pathlib.Path(os.environ["SANDBOX"])
-outcome = "overlay" in available_modes() and run_isolated(
-    [sys.executable, str(root / "script.py")], cwd=root / "project", env=os.environ, exchange=root / "exchange",
-    time_limit=60, log=root / "log",
-)
-print(json.dumps(outcome and vars(outcome)))
-"""
-
-
-@pytest.fixture
-def run_as_user(sandbox):
-    if subprocess.run([PYTHON, "-c", "import sys; sys.exit(sys.version_info < (3, 10))"], check=False).returncode:
-        pytest.skip("the system Python is too old")
-    source, package = Path(lastgood.__file__).parent, sandbox.root / "site" / "lastgood"
-    shutil.copytree(source, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for path in [sandbox.root, *sandbox.root.rglob("*")]:
-        os.lchown(path, USER, USER)
-
-    def run(script, mounts=":", afterwards=":", become=AS_USER):
-        sandbox.write(script)
-        before = sandbox.files()
-        command = ["unshare", "--mount", "sh", "-ec", f'{mounts}; {become} {PYTHON} -c "$0"; {afterwards}', CALLER]
-        result = subprocess.run(command, cwd=sandbox.cwd, env=sandbox.env, capture_output=True, text=True, check=False)
-        if result.stdout.startswith("false") or result.stderr.startswith("unshare:"):
-            pytest.skip("ordinary users have no namespaces here")
-        assert result.returncode == 0, result.stderr
-        assert sandbox.files() == before
-        return json.loads(result.stdout), sandbox.log.read_text()
-
-    return run
+pytestmark = pytest.mark.parametrize("sandbox", ["overlay"], indirect=True)
 
 
 def test_an_ordinary_user_keeps_their_id_and_files(run_as_user):

@@ -6,11 +6,13 @@ from typing import Any
 
 from lastgood import settings
 from lastgood.errors import BadBatchError
+from lastgood.hook.rank import identity
 from lastgood.hook.recorder import Recorder
 from lastgood.intercept import collectives, registry, threads
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.events import Event, ExitEvent, Listener
 from lastgood.records.kinds import Family
+from lastgood.system.warnings import warn_once
 
 
 def _protecting(recorder: Recorder) -> Listener:
@@ -41,6 +43,8 @@ class _Starter:
             return boundary.emit(event)
         if (chosen := settings.load(self.overrides)).disable:
             return boundary.stop()
+        if chosen.replay_network and self.by_watch and identity.launched_as()[0] == 0:  # else `lastgood run` says it
+            warn_once("network", f"replays get the network: {settings.NETWORK_RISK}")
         self.recorders.append(recorder := Recorder(chosen, self.cwd, self.variables, by_watch=self.by_watch))
         boundary.listener = recorder
         if chosen.on_fault != "record" or chosen.quarantine:

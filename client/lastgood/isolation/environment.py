@@ -6,36 +6,16 @@ import pwd
 SETTINGS = "LASTGOOD_ISOLATION_SETTINGS"
 """Tells `inside.enter()` what to do, as JSON."""
 
-TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",  # not WANDB_DISABLED, which makes the HF Trainer reject report_to="wandb"
-    "WANDB_ERROR_REPORTING": "false",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",
-    "NEPTUNE_MODE": "offline",  # the one quiet mode that both of Neptune's clients know
-    "CLEARML_OFFLINE_MODE": "1",
-    "DVCLIVE_TEST": "true",
-    "DVC_STUDIO_OFFLINE": "true",
-    "DVC_NO_ANALYTICS": "1",
-    "SWANLAB_MODE": "disabled",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-    "SENTRY_DSN": "",
+_OFFLINE = {  # caches are used at once, and nothing waits to try again
+    **dict.fromkeys(("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "AWS_MAX_ATTEMPTS"), "1"),
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
 }
 
-# These name runs and servers that the replay's own empty MLflow store does not have.
-_TRACKER_LINKS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "WANDB_SERVICE", "COMET_EXPERIMENT_KEY")
 
-
-def without_trackers(env: dict[str, str], scratch: str) -> dict[str, str]:
-    quiet = {name: value for name, value in env.items() if name not in _TRACKER_LINKS} | TRACKERS_OFF
-    # MLflow has no off switch. Its default store is local files, which isolation covers, but a server is not.
-    if quiet.get("MLFLOW_TRACKING_URI", "file:").partition(":")[0] not in ("file", "sqlite"):
-        # Models are still read from the registry, which otherwise follows the tracking server.
-        quiet.setdefault("MLFLOW_REGISTRY_URI", quiet["MLFLOW_TRACKING_URI"])
-        quiet["MLFLOW_TRACKING_URI"] = f"file://{scratch}/mlruns"
-        quiet["MLFLOW_ALLOW_FILE_STORE"] = "true"
-    return quiet
+def without_network(env: dict[str, str]) -> dict[str, str]:
+    """It names the user too, who may be known only to a directory server."""
+    direct = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
+    return {"USER": _user(env), **direct, **_OFFLINE}
 
 
 def share_compile_caches(env: dict[str, str], scratch: str, cwd: str) -> list[str]:

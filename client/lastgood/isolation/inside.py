@@ -4,9 +4,12 @@ import errno
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+from lastgood.isolation import trackers
 from lastgood.isolation.environment import SETTINGS
+from lastgood.isolation.network_log import NetworkLog
 from lastgood.isolation.patching import replace_functions
 from lastgood.system import frames
 
@@ -20,6 +23,11 @@ def enter() -> None:
         return
     _entered = True
     settings = json.loads(os.environ[SETTINGS])
+    trackers.overrule_script(settings["scratch"])
+    if not settings["network"]:
+        from lastgood.isolation import offline
+
+        offline.install(NetworkLog(Path(settings["exchange"])))
     if settings["mode"] == "redirect":
         from lastgood.isolation.redirect.install import install
 

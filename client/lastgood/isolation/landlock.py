@@ -1,4 +1,4 @@
-"""Has the kernel refuse the writes that redirection misses."""
+"""Has the kernel's Landlock refuse writes, signals and Unix sockets that lead outside the command."""
 
 import os
 import struct
@@ -8,11 +8,13 @@ from lastgood.isolation import linux
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # the same on every architecture
 _ASK_VERSION = _PATH_BENEATH = 1
 
+# The versions that brought each.
+MOVES, TRUNCATION, SCOPES, NAMED_SOCKETS = 2, 3, 6, 9
+
 _WRITE_FILE = 1 << 1
 _MAKE_AND_REMOVE = sum(1 << bit for bit in range(4, 13))
-_MOVE = 1 << 13  # since version 2
-_TRUNCATE = 1 << 14  # since version 3
-_CONNECT_TCP = 1 << 1  # since version 4
+_MOVE, _TRUNCATE, _REACH_NAMED_SOCKET = 1 << 13, 1 << 14, 1 << 16
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 
 
 def version() -> int:
@@ -23,37 +25,29 @@ def version() -> int:
         return 0
 
 
-def confine(writable: list[str], *, network: bool) -> list[str]:
-    """From now on, let this process and its children write only in `writable`. Returns notes on the gaps."""
-    if abi := version():
-        changes = _WRITE_FILE | _MAKE_AND_REMOVE | (_MOVE if abi >= 2 else 0) | (_TRUNCATE if abi >= 3 else 0)
-        handled = struct.pack("QQ", changes, _CONNECT_TCP if abi >= 4 and not network else 0)
-        ruleset = linux.call("syscall", _CREATE_RULESET, handled, len(handled), 0)
-        for folder in [*writable, "/dev/shm"]:  # loader workers pass batches through /dev/shm
-            _allow(ruleset, folder, changes)
-        for folder in ("/dev", "/proc"):  # CUDA opens its devices and names its threads
-            _allow(ruleset, folder, changes & (_WRITE_FILE | _TRUNCATE))
-        linux.forbid_new_privileges()
-        linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
-        os.close(ruleset)
-    return gaps(abi, network=network)
+def limit_writes(writable: list[str]) -> None:
+    """From now on, let this process and its children write only in `writable`, and to devices."""
+    abi = version()
+    changes = _WRITE_FILE | _MAKE_AND_REMOVE | _MOVE * (abi >= MOVES) | _TRUNCATE * (abi >= TRUNCATION)
+    devices = dict.fromkeys(("/dev", "/proc"), changes & (_WRITE_FILE | _TRUNCATE))  # CUDA names its threads in /proc
+    _restrict(changes, devices | dict.fromkeys(writable, changes))
 
 
-def gaps(abi: int, *, network: bool) -> list[str]:
-    notes = []
-    if abi == 0:
-        notes.append("Landlock is not available: writes by native code and by other programs reach your files")
-    elif abi < 3:
-        notes.append("this kernel's Landlock cannot stop native code from truncating a file")
-    if not network and abi >= 4:
-        notes.append("TCP connections are cut, also to this machine; UDP, DNS and Unix sockets are not")
-    elif not network:
-        notes.append("the network is not cut: that needs namespaces, or the Landlock of Linux 6.7")
-    return notes
+def limit_reach(*, network: bool) -> None:
+    """Keep signals inside, and without `network` Unix sockets too, as far as this kernel can."""
+    if (abi := version()) >= SCOPES:
+        scopes = _SCOPE_SIGNALS if network else _SCOPE_SIGNALS | _SCOPE_ABSTRACT_SOCKETS
+        sockets = _REACH_NAMED_SOCKET * (abi >= NAMED_SOCKETS and not network)
+        _restrict(sockets | _MOVE, {"/": _MOVE}, scopes)  # a ruleset that says nothing of moves forbids them
 
 
-def _allow(ruleset: int, folder: str, access: int) -> None:
-    if os.path.isdir(folder):
+def _restrict(handled: int, allowed: dict[str, int], scopes: int = 0) -> None:
+    attributes = struct.pack("QQQ", handled, 0, scopes)
+    ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    for folder in filter(os.path.isdir, allowed):
         descriptor = os.open(folder, os.O_PATH)
-        linux.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", access, descriptor), 0)
+        linux.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", allowed[folder], descriptor), 0)
         os.close(descriptor)
+    linux.forbid_new_privileges()
+    linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)

@@ -7,15 +7,24 @@ import signal
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from lastgood.isolation import environment, landlock, linux, namespaces, overlay
+from lastgood.isolation import environment, landlock, linux, mounts, namespaces, overlay, seccomp, trackers
+from lastgood.isolation.disk import DiskShare
+
+UNPROTECTED = (
+    "native code and other programs could change your files, since this machine has no user namespaces or Landlock"
+)
+_REFUSAL = (
+    "this machine has neither user namespaces nor Landlock, so native code and other programs could change your files;"
+    " `--isolation redirect` accepts that risk"
+)
 
 
-def start(request: SimpleNamespace, output: int | None) -> tuple[int, str, list[str]]:
+def start(request: SimpleNamespace, output: int | None, disk: DiskShare) -> tuple[int, str, list[str]]:
     """Return the running command's process id, the mode, and notes for the user."""
     for mode in ("overlay", "redirect") if request.mode == "auto" else (request.mode,):
         outlet, inlet = os.pipe()
         if (pid := os.fork()) == 0:
-            _become_command(request, mode, output, inlet)
+            _become_command(request, mode, output, inlet, disk)
         os.close(inlet)
         report: dict[str, Any] = {}
         with open(outlet) as lines:  # a successful exec closes the pipe
@@ -26,10 +35,11 @@ def start(request: SimpleNamespace, output: int | None) -> tuple[int, str, list[
         os.waitpid(pid, 0)
         if "notes" in report:
             raise OSError(report["errno"], f"cannot run {request.command[0]}: {report['error']}")
-    raise OSError(report.get("errno"), f"{mode} isolation is not available: {report.get('error', 'its set-up died')}")
+    lacking = "it cannot be isolated" if request.mode == "auto" else f"{mode} isolation is not available"
+    raise OSError(report.get("errno"), f"{lacking}: {report.get('error', 'its set-up died')}")
 
 
-def _become_command(request: SimpleNamespace, mode: str, output: int | None, report: int) -> NoReturn:
+def _become_command(request: SimpleNamespace, mode: str, output: int | None, report: int, disk: DiskShare) -> NoReturn:
     def tell(**fields: object) -> None:
         os.write(report, json.dumps(fields).encode() + b"\n")
 
@@ -44,8 +54,14 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
             os.dup2(output, 1)
             os.dup2(output, 2)
         os.chdir(request.cwd)  # first, in case it is mounted on demand
-        env = environment.without_trackers(request.env, request.scratch)
-        notes = _enter_overlay(request, env) if mode == "overlay" else _enter_redirect(request, env)
+        env = trackers.switched_off(request.env, request.scratch)
+        env = env if request.network else environment.without_network(env)
+        settings = {"mode": mode, "scratch": request.scratch, "exchange": request.exchange, "network": request.network}
+        enter = _enter_overlay if mode == "overlay" else _enter_redirect
+        notes = enter(request, env, settings, report)
+        env[environment.SETTINGS] = json.dumps(settings)
+        landlock.limit_reach(network=request.network)
+        disk.limit_file_size()
         linux.die_with_parent()
         tell(notes=notes)
         os.execvpe(request.command[0], request.command, env)
@@ -55,31 +71,63 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
         os._exit(127)
 
 
-def _enter_overlay(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
+def _enter_overlay(request: SimpleNamespace, env: dict[str, str], _settings: dict[str, Any], report: int) -> list[str]:
     # Looking at them also mounts those that are mounted on demand, which cannot happen later.
     named = [request.cwd, "/var/tmp", *_named_paths(request.command, env)]
     likely_written = [path for path in named if os.path.exists(f"{path}/.") or os.path.isdir(os.path.dirname(path))]
     foreign, was_writable = _foreign_entry(request.cwd), os.access(request.cwd, os.W_OK)
     sees_all_owners = namespaces.enter(network=request.network)
-    can_fall_back = request.mode == "auto" and landlock.version() > 0
+    _keep_signals_inside(report)
+    can_fall_back = request.mode == "auto"
     notes = overlay.enter(request.scratch, request.exchange, likely_written, sees_all_owners=sees_all_owners)
     os.chdir(request.cwd)
     if foreign and not sees_all_owners:
         notes.append(f"{foreign} belongs to another user or group, so the overlay cannot take changes to it")
     if can_fall_back and ((foreign and not sees_all_owners) or (was_writable and not os.access(".", os.W_OK))):
         raise OSError(errno.EROFS, "the working folder would not be writable")
-    env[environment.SETTINGS] = json.dumps({"mode": "overlay"})
     return notes
 
 
-def _enter_redirect(request: SimpleNamespace, env: dict[str, str]) -> list[str]:
+def _enter_redirect(request: SimpleNamespace, env: dict[str, str], settings: dict[str, Any], report: int) -> list[str]:
     temporary = os.path.join(request.scratch, "tmp")
     os.mkdir(temporary)
-    writable = [request.scratch, request.exchange, *environment.share_compile_caches(env, request.scratch, request.cwd)]
-    settings = {"mode": "redirect", "scratch": request.scratch, "direct": writable, "tmpdir": env.get("TMPDIR")}
+    direct = [request.scratch, request.exchange, *environment.share_compile_caches(env, request.scratch, request.cwd)]
+    settings.update(direct=direct, tmpdir=env.get("TMPDIR"))
     # Python still reads the user's bytecode, but writes it through calls that cannot be redirected.
-    env.update({environment.SETTINGS: json.dumps(settings), "TMPDIR": temporary, "PYTHONDONTWRITEBYTECODE": "1"})
-    return landlock.confine(writable, network=request.network)
+    env.update({"TMPDIR": temporary, "PYTHONDONTWRITEBYTECODE": "1"})
+    is_protected = _limit_writes([*direct, "/dev/shm"], report)  # loader workers pass batches through /dev/shm
+    if not is_protected and request.mode == "auto":
+        raise OSError(errno.EPERM, _REFUSAL)
+    if not request.network:
+        try:
+            seccomp.forbid_network()
+        except OSError as error:
+            raise OSError(error.errno, f"its network cannot be cut: {error.strerror}") from None
+    return [] if is_protected else [UNPROTECTED]
+
+
+def _limit_writes(writable: list[str], report: int) -> bool:
+    """False if the kernel offers no way to keep native code from the user's files."""
+    if abi := landlock.version():
+        landlock.limit_writes(writable)
+        if abi < landlock.TRUNCATION:
+            seccomp.forbid_truncating_by_name()
+        return True
+    try:
+        namespaces.enter(network=True)  # seccomp cuts it, as in every redirected command
+        mounts.limit_writes(writable)
+    except OSError:
+        return False
+    _keep_signals_inside(report)
+    return True
+
+
+def _keep_signals_inside(report: int) -> None:
+    """In a mount namespace. A newer Landlock does it later, and more simply."""
+    if landlock.version() < landlock.SCOPES:
+        mounts.detach_from_host()
+        linux.die_with_parent()
+        namespaces.hide_other_processes(report)
 
 
 def _named_paths(command: list[str], env: dict[str, str]) -> list[str]:

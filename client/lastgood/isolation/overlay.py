@@ -9,10 +9,9 @@ import os
 import re
 import stat
 
+from lastgood.isolation import mounts
 from lastgood.isolation.linux import mount
-
-_READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 1 << 12, 1 << 14, 1 << 18
-_KEPT_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # a remount may not drop these
+from lastgood.isolation.mounts import bind, is_below, is_read_only
 
 # Nothing of the user's is stored in these, and nobody needs telling that they are read-only.
 _KERNEL_KINDS = {"autofs", "bpf", "cgroup", "cgroup2", "devpts", "hugetlbfs", "mqueue", "nsfs", "proc", "sysfs"}
@@ -20,6 +19,7 @@ _KERNEL_KINDS = {"autofs", "bpf", "cgroup", "cgroup2", "devpts", "hugetlbfs", "m
 # "volatile" spares a sync of the whole disk at the end. "redirect_dir" renames folders, but needs real root.
 _OPTIONS = (",volatile,redirect_dir=on", ",volatile,userxattr", ",redirect_dir=on", "")
 
+_MEMORY_SHARE = "size=25%"
 _COPY_BUDGET_BYTES = 32 << 20
 # Each costs a mount. Of a larger folder, such as a cluster's /home, only the parts in use become writable.
 _MAX_REBUILT_ENTRIES = 300
@@ -31,14 +31,14 @@ def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_ow
     The kernel cannot copy up a folder whose owner the namespace cannot name, such as root's /var/tmp.
     The folders on the way to each of `likely_written` are therefore made in advance.
     """
-    mount(None, "/", flags=_RECURSIVE | _PRIVATE)
+    mounts.detach_from_host()
     view = _View(scratch, [os.path.realpath(path) for path in likely_written], sees_all_owners)
     view.mirror("/")
     if not view.overlays:
         raise OSError(None, "the kernel refuses to mount an overlay")
     # Layers cannot be read through an overlay of the folder that holds them.
-    mount("tmpfs", view.root + scratch, "tmpfs", options="mode=700")
-    mount(exchange, view.root + exchange, flags=_BIND | _RECURSIVE)
+    mount("tmpfs", view.root + scratch, "tmpfs", options=f"mode=700,{_MEMORY_SHARE}")
+    bind(exchange, view.root + exchange)
     os.chroot(view.root)
     if not view.frozen:
         return []
@@ -46,28 +46,15 @@ def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_ow
     return [f"read-only in the replay, as no overlay could cover them: {', '.join(view.frozen[:3])}{more}"]
 
 
-def _mount_kinds() -> dict[str, str]:
-    kinds = {}
-    with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
-        for fields in map(str.split, lines):
-            point = re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), fields[4])
-            kinds[point] = fields[fields.index("-") + 1]
-    return kinds
-
-
-def _is_below(path: str, folder: str) -> bool:
-    return path != folder and path.startswith(folder.rstrip("/") + "/")
-
-
 class _View:
     def __init__(self, scratch: str, likely_written: list[str], sees_all_owners: bool) -> None:
         self._sees_all_owners = sees_all_owners
-        self._kinds = _mount_kinds()
+        self._kinds = mounts.kinds()
         self._likely_written = likely_written
         self._disk, self._memory, self.root = (os.path.join(scratch, name) for name in ("disk", "memory", "root"))
         for folder in (self._disk, self._memory, self.root):
             os.mkdir(folder)
-        mount("tmpfs", self._memory, "tmpfs")
+        mount("tmpfs", self._memory, "tmpfs", options=_MEMORY_SHARE)
         self._options = list(_OPTIONS)
         self._copy_budget = _COPY_BUDGET_BYTES
         self._layers = 0
@@ -76,10 +63,10 @@ class _View:
 
     def mirror(self, path: str) -> None:
         """Show `path` and all below it at the same place under the new root."""
-        nested = [point for point in self._kinds if _is_below(point, path)]
+        nested = [point for point in self._kinds if is_below(point, path)]
         if path == "/proc":
-            mount(path, self.root + path, flags=_BIND | _RECURSIVE)
-        elif path in ("/dev", "/sys") or self._kinds.get(path) in _KERNEL_KINDS or _is_read_only(path):
+            bind(path, self.root + path)
+        elif path in ("/dev", "/sys") or self._kinds.get(path) in _KERNEL_KINDS or is_read_only(path):
             self._freeze(path, nested)  # devices can be written on a read-only mount too
             self._mirror_nested([] if path == "/sys" else nested)
             if path == "/dev" and "/dev/shm" not in nested and os.path.isdir("/dev/shm"):
@@ -93,17 +80,19 @@ class _View:
             if os.access(path, os.W_OK) and not path.startswith(("/etc/", "/dev/")):
                 self.frozen.append(path)
             self._mirror_nested(list({*nested, *self._entries_likely_written(path)}) if nested else [])
+        elif stat.S_ISSOCK(mode := os.stat(path).st_mode) or stat.S_ISFIFO(mode):
+            bind(os.devnull, self.root + path)  # it leads to a process outside
         else:
-            mount(path, self.root + path, flags=_BIND)  # a device, socket or pipe
+            bind(path, self.root + path)  # a device
 
     def _mirror_nested(self, points: list[str]) -> None:
         for point in points:
-            outermost = not any(_is_below(point, other) for other in points)
+            outermost = not any(is_below(point, other) for other in points)
             if outermost and os.path.exists(point):
                 self.mirror(point)
 
     def _entries_likely_written(self, path: str) -> list[str]:
-        below = (os.path.relpath(wanted, path) for wanted in self._likely_written if _is_below(wanted, path))
+        below = (os.path.relpath(wanted, path) for wanted in self._likely_written if is_below(wanted, path))
         return [os.path.join(path, relative.partition("/")[0]) for relative in below]
 
     def _overlay(self, path: str) -> bool:
@@ -126,7 +115,7 @@ class _View:
     def _prepare(self, path: str, upper: str) -> None:
         _copy_attributes(path, upper)
         for wanted in [] if self._sees_all_owners else self._likely_written:
-            if _is_below(wanted, path):
+            if is_below(wanted, path):
                 source, copy = path, upper
                 for name in os.path.relpath(wanted, path).split("/"):
                     source, copy = os.path.join(source, name), os.path.join(copy, name)
@@ -139,7 +128,7 @@ class _View:
     def _rebuild(self, path: str) -> None:
         folder = self._new_folder(self._disk)
         _copy_attributes(path, folder)
-        mount(folder, self.root + path, flags=_BIND)
+        bind(folder, self.root + path)
         for entry in list(os.scandir(path)):
             copy = os.path.join(folder, entry.name)
             with contextlib.suppress(FileNotFoundError):  # it has just been deleted
@@ -162,22 +151,15 @@ class _View:
         return True
 
     def _freeze(self, path: str, nested: list[str]) -> None:
-        mount(path, self.root + path, flags=_BIND | _RECURSIVE)
-        for target in (self.root + point for point in [path, *nested]):
-            if not os.path.exists(target):
-                continue  # hidden by another mount, or out of this user's reach
-            if not _is_read_only(target):
-                mount(None, target, flags=_REMOUNT | _BIND | _READ_ONLY | os.statvfs(target).f_flag & _KEPT_FLAGS)
+        bind(path, self.root + path)
+        for point in [path, *nested]:
+            mounts.make_read_only(self.root + point)
 
     def _new_folder(self, store: str) -> str:
         self._layers += 1
         folder = os.path.join(store, str(self._layers))
         os.mkdir(folder)
         return folder
-
-
-def _is_read_only(path: str) -> bool:
-    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
 def _copy_attributes(source: str, copy: str) -> None:

@@ -32,7 +32,7 @@ main()"""
 class Outcome:
     exit_code: int | None
     """Negative for a signal, and None unless the command ended by itself."""
-    ended_by: Literal["exit", "time", "memory", "cancelled"]
+    ended_by: Literal["exit", "time", "memory", "disk", "cancelled"]
     mode: str
     notes: list[str] = field(default_factory=list)
     """Where the isolation was weaker than usual, in words for the user."""
@@ -55,8 +55,8 @@ def run_isolated(
 
     The end of its output goes to `log`; without one it shares the caller's terminal and gets Ctrl-C.
     `memory_limit` is in bytes, for all its processes together. `on_tick` cancels by returning False.
-    Its Python processes must call `inside.enter()` as they start, or redirect mode refuses their writes
-    (and, without Landlock, lets them through). Raises OSError if the command cannot be started.
+    Its Python processes must call `inside.enter()` as they start, or redirect mode refuses their writes.
+    Raises OSError if the command cannot be started, or if `mode` is "auto" and the kernel cannot protect the files.
     """
     if mode != "auto" and mode not in MODES:
         raise ValueError(f"unknown isolation mode {mode!r}: choose auto, {' or '.join(MODES)}")
@@ -87,24 +87,19 @@ def run_isolated(
     return Outcome(**reply)
 
 
-def available_modes() -> list[str]:
-    """The modes that work here, best first, found by trying them."""
-    modes = []
+def probe(mode: str) -> Outcome:
+    """Runs an empty command in this mode. Raises OSError, which says why, if that cannot be done here."""
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for mode in MODES:
-            with contextlib.suppress(OSError):
-                outcome = run_isolated(
-                    ["/bin/sh", "-c", ":"],
-                    cwd=folder,
-                    env={},
-                    exchange=folder,
-                    time_limit=10,
-                    log=folder / "log",
-                    mode=mode,
-                )
-                if outcome.exit_code == 0:
-                    modes.append(mode)
+        folder, command = Path(name), ["/bin/sh", "-c", ":"]
+        return run_isolated(command, cwd=folder, env={}, exchange=folder, time_limit=10, log=folder / "log", mode=mode)
+
+
+def available_modes() -> list[str]:
+    """The modes that work here when they are asked for by name, best first."""
+    modes = []
+    for mode in MODES:
+        with contextlib.suppress(OSError):
+            modes += [mode] if probe(mode).exit_code == 0 else []
     return modes
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from lastgood.isolation import descendants, launch, linux
+from lastgood.isolation.disk import DiskShare
 from lastgood.isolation.log import BoundedLog
 
 POLL_SECONDS = 0.05
@@ -43,8 +44,9 @@ def _run(request: SimpleNamespace, channel: int) -> dict[str, Any]:
         os.mkdir(request.scratch, 0o700)
         cleanup.callback(_remove_tree, request.scratch)
         cleanup.callback(descendants.end_all)
-        pid, mode, notes = launch.start(request, None if log is None else log.inlet)
-        ended_by, exit_code = _watch(request, pid, channel, signals, log)
+        disk = DiskShare(request.scratch, request.exchange)
+        pid, mode, notes = launch.start(request, None if log is None else log.inlet, disk)
+        ended_by, exit_code = _watch(request, pid, channel, signals, log, disk)
     return {"exit_code": exit_code, "ended_by": ended_by, "mode": mode, "notes": notes}
 
 
@@ -58,7 +60,7 @@ def _signal_pipe() -> int:
 
 
 def _watch(
-    request: SimpleNamespace, pid: int, channel: int, signals: int, log: BoundedLog | None
+    request: SimpleNamespace, pid: int, channel: int, signals: int, log: BoundedLog | None, disk: DiskShare
 ) -> tuple[str, int | None]:
     started = measured = time.monotonic()
     sources = [channel, signals] if log is None else [channel, signals, log.outlet]
@@ -75,8 +77,10 @@ def _watch(
         now = time.monotonic()
         if request.time_limit is not None and now - started > request.time_limit:
             return "time", None
-        if request.memory_limit is not None and now - measured >= POLL_SECONDS:
-            if descendants.use_more_memory_than(request.memory_limit):
+        if now - measured >= POLL_SECONDS:
+            if disk.is_used_up():
+                return "disk", None
+            if request.memory_limit is not None and descendants.use_more_memory_than(request.memory_limit):
                 return "memory", None
             measured = time.monotonic()
 

@@ -217,6 +217,8 @@ class ReplayRun:
     differences: list[str] = field(default_factory=list)
     losses: list[LossCheck] = field(default_factory=list)
     output: str | None = omitted()
+    # Where the script stopped short without a network: the hosts that it was seen to ask for, if any.
+    lacked_network: list[str] | None = omitted()
     family: Family | None = None
     step: int | None = omitted()  # the first that went wrong
     last_step: int | None = omitted()  # the one that raised, if that came later

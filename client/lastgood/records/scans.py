@@ -68,3 +68,4 @@ class ScanReport:
     loaders: list[ScannedLoader]
     complete: bool
     unknown: list[str]
+    lacked_network: list[str] | None = omitted()  # as in a replay's result

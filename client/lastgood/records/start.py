@@ -33,3 +33,4 @@ class Surroundings:
     cells: list[str] | None = None
     hidden: tuple[float, float] | None = None  # files that were last written between these times
     shown: list[str] = field(default_factory=list)  # but none in these folders
+    forgives_commands: bool = False  # a program that the script runs may fail without an exception

@@ -40,6 +40,10 @@ def _merit(found: ReplayResult) -> tuple[int, bool, bool]:
     return rank, not found.differences, found.method in (Method.BY_PASSES, Method.BY_STEPS)
 
 
+def _is_failed_command(error: ErrorReport | None) -> bool:
+    return error is not None and error.type == "CalledProcessError"
+
+
 def rank_variables(rank: Launch, started_with: Mapping[str, str]) -> dict[str, str]:
     """Lightning's first process has none of them, and would start its peers again."""
     if rank.world_size == 1 or rank.spawned or "LOCAL_RANK" in started_with:
@@ -116,6 +120,10 @@ class Driver:
         """A script that does not get to its first step is given what it may lack, one thing after the other."""
         result, plan = self._confirm_once(method, steps), self._plan
         surroundings = self._launcher.surroundings
+        if _is_failed_command(result.error) and not (_is_failed_command(plan.error) or surroundings.forgives_commands):
+            surroundings.forgives_commands = True  # the job got past it, with its network and its right to write
+            self._note("a program that the script runs failed in isolation, and the replay went on without it")
+            result = self._confirm_once(method, steps)
         if self._is_stuck(result) and result.script_ended and surroundings.hidden and not plan.is_jobs_code:
             surroundings.hidden = surroundings.hidden[0], time.time()  # the job may have been started again since
             result = self._confirm_once(method, steps)
@@ -143,7 +151,8 @@ class Driver:
             if found is None or (rerun and (found.verdict == Verdict.NOT_REPRODUCED or found.stray)):
                 found = self._rerun(found)
         except OSError as error:
-            found = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=f"the command could not be started: {error}")
+            reason = f"the command was not started: {error.strerror or error}"
+            found = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason)
         if found.verdict == Verdict.NOT_REPRODUCED and self._lacks and self._may_depend_on_weights():
             found.verdict = Verdict.NOT_REPLAYED
             found.reason = f"{found.reason}, which shows nothing, since the replay lacks {self._lacks}"
@@ -237,7 +246,8 @@ class Driver:
     def _not_replayed(self, result: ConfirmResult) -> ReplayResult:
         reason = self._launcher.why_not(result, self.time_limit, "the recorded step")
         output = self._launcher.output()[-4000:].decode(errors="replace")
-        return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason, output=output)
+        hosts = self._launcher.lacked_network(result)
+        return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason, output=output, lacked_network=hosts)
 
     def diagnose(self, found: ReplayResult) -> Diagnosis:
         """For a failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from lastgood.errors import LastgoodError
+from lastgood.isolation.network_log import NetworkLog
 from lastgood.isolation.process import Outcome, run_isolated
 from lastgood.records.codec import from_json
 from lastgood.records.replays import ConfirmPlan, Plan, ProcessResult, Progress
@@ -25,6 +26,12 @@ _LAUNCHERS_OWN = (
     environment.RUN,
 )
 _LOG_TAIL = 64 << 10
+_ENDED_BY = {
+    "time": "the time limit of {:.0f} s was reached",
+    "memory": "the memory limit was reached",
+    "disk": "half of the free room for temporary files was used up",
+    "cancelled": "it was cancelled",
+}
 
 
 def death_of(result: ProcessResult) -> str | None:
@@ -91,6 +98,7 @@ class Launcher:
         """`so_far` stands if the process saves nothing. Raises OSError if the command cannot be started."""
         for name in (exchange.RESULT, exchange.PROGRESS, exchange.HIDDEN):
             (self.folder / name).unlink(missing_ok=True)
+        NetworkLog(self.folder).clear()
         documents.write(self.folder / exchange.PLAN, replace(plan, device=self.device, visible_gpu=self._visible_gpu))
         hidden = None if plan.sees_checkpoints else self.surroundings.hidden
         own = [str(self.folder), *filter(None, [plan.bundle])]
@@ -110,8 +118,7 @@ class Launcher:
         if result.problem:
             return result.problem
         if result.ended_by != "exit":
-            limit = f"the time limit of {time_limit:.0f} s was reached"
-            return {"time": limit, "memory": "the memory limit was reached"}.get(result.ended_by, "it was cancelled")
+            return _ENDED_BY[result.ended_by].format(time_limit)
         if error := result.error:
             at = f" at {error.place.short}" if error.place and error.place.short else ""
             return f"the script raised {error.type}{at} before {goal}: {error.message[:200]}"
@@ -120,6 +127,13 @@ class Launcher:
         output = self.output().decode(errors="replace").strip() if result.exit_code else ""
         last_line = output.rpartition("\n")[2][:200]
         return f"the script ended before {goal}" + (f": {last_line}" if last_line else "")
+
+    def lacked_network(self, result: ProcessResult) -> list[str] | None:
+        """For a process that stopped short: the hosts that it asked for. None if a network would not have helped."""
+        if self.settings.replay_network or result.ended_by not in ("exit", "time"):
+            return None
+        has_failed_to_start = not (result.started or result.problem) and bool(result.error or result.exit_code != 0)
+        return NetworkLog(self.folder).connections()[:3] or ([] if has_failed_to_start else None)
 
     def run_script(self, script: Path, time_limit: float) -> Outcome:
         variables = self._environment(eager=False)

@@ -7,10 +7,10 @@ import sys
 import time
 from dataclasses import replace
 
+from lastgood import settings
 from lastgood.errors import LastgoodError
 from lastgood.records.kinds import Verdict
 from lastgood.system.environment import PACKAGE_FOLDER
-from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli import run
 from lastgood_daemon.terminal import say
 
@@ -28,13 +28,13 @@ def main(options: argparse.Namespace) -> int:
         port = probe.getsockname()[1]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     options.command, options.job = [*launcher, f"--master-port={port}", str(SCRIPT)], options.job or "demo"
-    fate = "meet a bad batch" if flags.load_settings(options).on_fault == "skip" else "fail"
+    fate = "meet a bad batch" if settings.load(vars(options)).on_fault == "skip" else "fail"
     say(f"training on two ranks under torchrun; the job will {fate} in epoch 56")
     started = time.time()
     status = run.main(options)
     from lastgood_daemon.readers import lookup
 
-    found = lookup.list_incidents(lookup.open_readers(replace(flags.load_settings(options), archive=None)), options.job)
+    found = lookup.list_incidents(lookup.open_readers(replace(settings.load(vars(options)), archive=None)), options.job)
     return (
         0 if any(e.summary.time > started and e.summary.verdict == Verdict.REPRODUCED for e in found) else status or 1
     )

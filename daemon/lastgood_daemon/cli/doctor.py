@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lastgood import state
 from lastgood.errors import LastgoodError
-from lastgood.isolation.process import available_modes
+from lastgood.isolation.process import probe
 from lastgood.records.status import BROKEN, LIMITED, OK, Check, PatchStatus
 from lastgood.settings import Settings
 from lastgood.spool import layout
@@ -97,13 +97,15 @@ def _spool(settings: Settings) -> tuple[str, str]:
     return OK, f"{root}, with a budget of {budget >> 20} MiB for this node's ranks"
 
 
-def _isolation(_settings: Settings) -> tuple[str, str]:
-    modes = available_modes()
-    if "overlay" in modes:
+def _isolation(settings: Settings) -> tuple[str, str]:
+    try:
+        outcome = probe(settings.isolation)
+    except OSError as error:
+        return LIMITED, f"no replay starts: {error.strerror or error}"
+    if outcome.mode == "overlay":
         return OK, "a replay gets a private overlay of the file system"
-    if modes:
-        return LIMITED, "no user namespaces: Python's file calls are redirected"
-    return BROKEN, "replays cannot run here"
+    others = "; ".join(outcome.notes) or "the kernel refuses other writes"
+    return LIMITED, f"Python's file calls are redirected; {others}"
 
 
 def _gpus(_settings: Settings) -> tuple[str, str]:

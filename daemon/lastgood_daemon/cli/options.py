@@ -34,7 +34,7 @@ _FLAGS: dict[str, tuple[str, str]] = {  # setting: what it takes, and its help
     "isolation": ("MODE", "how a replay is isolated: auto, overlay or redirect"),
     "tap": ("", "look at what a rank sends to the others"),
     "replay": ("", "replay after a fault"),
-    "replay_network": ("", "give a replay the network; the script's uploads will then carry untrained weights"),
+    "replay_network": ("", f"give a replay the network; {settings.NETWORK_RISK}"),
     "batch_contents": ("", "keep the batches' contents, and not only their statistics and indices"),
     "keep_sources": ("", "keep a copy of the job's source files on the node, for the automatic replay"),
     "learn_limits": ("", "learn limits from the first steps"),
@@ -59,4 +59,7 @@ def add_settings(parser: argparse.ArgumentParser, *names: str) -> None:
 def load_settings(options: argparse.Namespace) -> settings.Settings:
     for problem in settings.unknown_variables(os.environ):
         say(problem)
-    return settings.load(vars(options))
+    loaded = settings.load(vars(options))
+    if loaded.replay_network and "replay_network" in options:
+        say(f"replays get the network: {settings.NETWORK_RISK}")
+    return loaded

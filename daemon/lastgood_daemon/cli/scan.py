@@ -53,7 +53,8 @@ def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
         replay = Driver(bundle, launcher, rerun.plan_for(incident))
         result = replay.confirm(rerun=False)
         if result.verdict != Verdict.REPRODUCED:
-            return driver.refusal(f"the incident's own batch is not seen to fail as it did: {result.reason}")
+            refusal = driver.refusal(f"the incident's own batch is not seen to fail as it did: {result.reason}")
+            return replace(refusal, lacked_network=result.lacked_network)
         incident = rerun.with_result(bundle, replace(result, diagnosis=replay.diagnose(result)))
     if incident.origin in (Origin.MODEL, Origin.HARDWARE):
         return driver.refusal(f"the incident's origin is the {incident.origin}, so no sample is to blame")
@@ -99,6 +100,8 @@ def _lines(report: ScanReport) -> list[str]:
         method = "by loading each sample" if loader.method == "limits" and loader.limits is None else method
         lines.append(f"Scanned {loader.loader.partition('/')[0]} {method}.")
     lines += [f"Not covered: {gap}" for gap in report.unknown]
+    if report.lacked_network is not None:
+        lines.append(f"Network: {words.lacked_network(report.lacked_network, 'lastgood scan')}")
     if report.samples:
         return lines
     return [*lines, "No sample fails." if report.complete else "Could not tell whether a sample fails."]

@@ -192,6 +192,8 @@ def rows(incident: Incident) -> Iterator[Row]:
     if replay.reason and not is_reproduced:
         tried = f" (ranks tried: {words.ranges(replay.tried_ranks)})" if len(replay.tried_ranks) > 1 else ""
         yield "replay", replay.reason + tried
+    if replay.lacked_network is not None:
+        yield "network", words.lacked_network(replay.lacked_network, f"lastgood replay {incident.id} --diagnose")
     if (
         incident.role != Role.VICTIM
         and incident.rank is None
@@ -220,6 +222,7 @@ def next_step(incident: Incident, daemon: str | None, name: str | None = None, w
     target = shlex.quote(name or incident.id) + (f" {where} {shlex.quote(daemon)}" if daemon else "")
     if incident.batch and incident.origin != Origin.HARDWARE:
         flag = {Verdict.REPRODUCED: " --pdb", Verdict.NOT_REPLAYED: " --diagnose"}.get(incident.verdict, "")
+        flag += " --replay-network" if incident.replay and incident.replay.lacked_network else ""
         return "next", f"lastgood replay {target}{flag}"
     return "next", f"lastgood pull {target}"
 

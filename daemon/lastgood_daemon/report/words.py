@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from lastgood.records.conclusions import Sample, ValueSummary
 from lastgood.records.places import Place
+from lastgood.settings import NETWORK_RISK
 
 
 def number(value: float) -> str:
@@ -61,3 +62,9 @@ def values_of(summary: ValueSummary) -> str:
     if summary.values is not None:
         return "{" + numbers(summary.values) + "}"
     return "nothing" if summary.min is None or summary.max is None else f"[{numbers((summary.min, summary.max))}]"
+
+
+def lacked_network(hosts: list[str], command: str) -> str:
+    need = f"the script asked for {', '.join(hosts)}, and a replay has no network." if hosts else None
+    need = need or "a replay has no network. If the script needs one to start,"
+    return f"{need} `{command} --replay-network` allows it, but {NETWORK_RISK}"

@@ -117,7 +117,15 @@ class Confirm(Player[None]):
         elif result.non_finite_step is None and (what == NonFinite.WEIGHTS or self._is_jobs_nan(step.step)):
             result.non_finite_step, self._made_by_optimizer = step.step, what == NonFinite.WEIGHTS
 
+    def _is_for_want_of_network(self, error: ErrorReport) -> bool:
+        """A failed download can look just like the job's own error. What was only sent explains no more than another."""
+        is_like_jobs = self.plan.error is not None and self.plan.error.type == error.type
+        return is_plain(error) and bool(self.network.downloads() if is_like_jobs else self.network.connections())
+
     def script_failed(self, delivery: Delivery[None], error: ErrorReport) -> NoReturn:
+        if self._is_for_want_of_network(error):
+            self._note_non_finite(delivery)
+            self.finish(error=error)
         if self.plan.family == Family.HOST_ERROR and self.plan.error and self.plan.error.type == error.type:
             error.family = Family.HOST_ERROR if is_plain(error) else error.family
         if error.family == Family.CLASS_TARGET and not self._is_spoiled():

@@ -18,6 +18,7 @@ from lastgood.batches.sources import Fetch, Pass, length_of
 from lastgood.intercept import cells, events
 from lastgood.intercept.events import Start
 from lastgood.intercept.threads import watched
+from lastgood.isolation.network_log import NetworkLog
 from lastgood.records.captures import ErrorReport
 from lastgood.records.conclusions import Failure
 from lastgood.records.kinds import Method, NonFinite, SourceKind
@@ -76,6 +77,7 @@ class Player(Generic[Test]):
         self.schedule = Schedule(self.wanted, self.recording.sources, plan.method)
         self.batches = Batches(recorded, self.give_up)
         self.loaders: dict[str, Any] = {}
+        self.network = NetworkLog(folder)  # since the newest fetch began
         self._weights = state.WeightLoader(self.models, recorded.note)
         self._loaded_snapshot: Snapshot | None = None
         self.shards, traffic.watcher = ShardLoader(recorded, self.models, folder), self
@@ -171,6 +173,8 @@ class Player(Generic[Test]):
             case events.PassOpening(loader, held):
                 pass_ = self.tracker.new_pass(loader, held)
                 return events.Opened(pass_, supply=functools.partial(self._open, loader, pass_))
+            case events.FetchStarting():
+                self.network.clear()
             case events.ForwardStarting() if generation != self.models.generation:
                 self.model_seen()
                 self.shards.model_seen()

@@ -62,7 +62,10 @@ def scan(launcher: Launcher, plan: ScanPlan) -> ScanReport:
             plan.method = Method.FULL
         elif result.done or to_json(result.loaders) == to_json(plan.resume.loaders):  # as JSON, NaN equals itself
             break
-    return _report(result, None if result.done else launcher.why_not(result, limit, "the scan was done"))
+    if result.done:
+        return _report(result, None)
+    report = _report(result, launcher.why_not(result, limit, "the scan was done"))
+    return replace(report, lacked_network=launcher.lacked_network(result))
 
 
 def _doubt(positions: list[int]) -> str:

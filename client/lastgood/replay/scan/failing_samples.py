@@ -1,5 +1,6 @@
 """Lists one loader's failing samples, each once and with its name."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lastgood.batches import quarantine
@@ -12,8 +13,10 @@ _MAX_DOUBTED, _MAX_FETCHED_FOR_NAMES = 100, 1000
 
 
 class FailingSamples:
-    def __init__(self, scan: LoaderScan, dataset: Any, namer: Namer, is_stream: bool) -> None:
-        self.scan = scan
+    def __init__(
+        self, scan: LoaderScan, dataset: Any, namer: Namer, is_stream: bool, before_adding: Callable[[], None]
+    ) -> None:
+        self.scan, self._before_adding = scan, before_adding
         self._dataset, self._namer, self._is_stream = dataset, namer, is_stream
         self.may_quote = namer.may_quote
         scan.dataset = None if is_stream else quarantine.identify(dataset)
@@ -29,6 +32,7 @@ class FailingSamples:
     def add(self, sample: FailingSample, draw: int) -> None:
         if sample.position in self._seen:
             return
+        self._before_adding()
         if sample.position in self.scan.doubted:
             self.scan.doubted.remove(sample.position)
         self.scan.counts[sample.cause] = self.scan.counts.get(sample.cause, 0) + 1

@@ -174,7 +174,8 @@ class Scanner(Player[BatchTest]):
 
     def _scan(self, key: str, loader: Any, scan: LoaderScan) -> BatchesToTry:
         namer = naming.Namer(self.tracker.namers, self.plan.contents)
-        failing = FailingSamples(scan, loader.dataset, namer, is_stream := chunks.is_stream(loader))
+        is_stream = chunks.is_stream(loader)
+        failing = FailingSamples(scan, loader.dataset, namer, is_stream, self._stop_if_download_failed)
         size = None if is_stream else length_of(loader.dataset)
         sweep = Sweep(loader, failing, self.plan.draws, lambda draw, done: self._show(loader, draw, done, size))
         donor, scan.size = None, size
@@ -200,6 +201,11 @@ class Scanner(Player[BatchTest]):
             yield from sweep.by_steps(donor)
         if self._entry and not scan.samples and not scan.incomplete:
             yield from self._check_absence(self._entry, loader, scan)
+
+    def _stop_if_download_failed(self) -> None:
+        """A sample that comes over the network fails here, however good it is."""
+        if self.network.downloads():
+            self.give_up("the dataset fetches its samples over the network")
 
     def _recorded_batch(self, loader: Any, *, fetch_again: bool) -> Callable[[], Any]:
         assert self._entry

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -36,6 +37,12 @@ def _give_seeds() -> None:
     seeds.install(surroundings().seeds)
 
 
+def _forgive_commands() -> None:
+    run = subprocess.run
+    subprocess.run = lambda *args, **kwargs: run(*args, **kwargs | {"check": False})
+    subprocess.check_call = subprocess.call
+
+
 def enter() -> None:
     wanted = surroundings()
     for path, text in wanted.sources.items():  # only the isolated view of the files changes
@@ -47,6 +54,8 @@ def enter() -> None:
     sources.pin()
     if wanted.hidden:
         later_files.hide(*wanted.hidden, wanted.shown, Path(os.environ[environment.REPLAY], exchange.HIDDEN))
+    if wanted.forgives_commands:
+        _forgive_commands()
     if wanted.seeds and not wanted.by_watch:
         _give_seeds()
 
