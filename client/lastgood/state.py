@@ -25,6 +25,11 @@ def saved_states(state_dir: Path) -> Path:
     return state_dir / "states" / socket.gethostname()[:40]
 
 
+def sources(state_dir: Path) -> Path:
+    """The source files of the jobs that have had a fault. They never leave this folder."""
+    return state_dir / "sources"
+
+
 def outboxes(state_dir: Path) -> Path:
     """What has yet to reach an archive or a webhook."""
     return state_dir / "outbox"

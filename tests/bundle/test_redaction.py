@@ -2,7 +2,9 @@ import json
 
 import pytest
 
-from lastgood.redaction import Redactor, allowed_variables
+from lastgood.records.places import Place
+from lastgood.redaction.names import allowed_variables
+from lastgood.redaction.redactor import Redactor
 
 KEY = 'k3y"with-é-0123456789'
 REDACTOR = Redactor(
@@ -21,13 +23,61 @@ REDACTOR = Redactor(
         ("['--hub-token', 'abc', '--lr', '1']", "['--hub-token', '[hidden]', '--lr', '1']"),
         ("Authorization: Bearer abcdefgh1234", "Authorization: Bearer [hidden]"),
         ("Authorization: Basic bWU6c2VjcmV0", "Authorization: Basic [hidden]"),
-        ("https://store/a.png?sig=abc%3D&v=2", "https://store/a.png?sig=[hidden]&v=2"),
+        ("https://store/a.png?sig=abc%3D&v=2", "https://store/a.png?sig=[hidden]&v=[hidden]"),
+        ("see (https://store/a.png?AKEYWITHOUTANYNAME), or ask?", "see (https://store/a.png?[hidden]), or ask?"),
+        ("https://app/done#id=1&t=abc: refused", "https://app/done#id=[hidden]&t=[hidden]: refused"),
+        ("git+https://t0ken@host/repo.git@main", "git+https://[hidden]@host/repo.git@main"),
+        ("s3://AKID:with/slash@bucket/runs", "s3://[hidden]@bucket/runs"),
+        ("a cut name: https://me:half-of-a-pass", "a cut name: https://[hidden]"),
+        ("POST https://hooks.slack.com/services/T0/B0/abc", "POST https://hooks.slack.com/[hidden]"),
+        ("https://discord.com/api/webhooks/12/abc failed", "https://discord.com/api/webhooks/[hidden] failed"),
+        ("https://api.telegram.org/bot12:abc/send", "https://api.telegram.org/bot[hidden]"),
+        ("exceeded with url: /services/T0/B0/abc (Caused", "exceeded with url: /services/[hidden] (Caused"),
+        ("exceeded with url: /a.png?k=abc (Caused", "exceeded with url: /a.png?k=[hidden] (Caused"),
+        ("--comet-key abc --db-pass hunter", "--comet-key [hidden] --db-pass [hidden]"),
+        ('login(key="0a1b2c3d"), AccountKey=abc;', 'login(key="[hidden]"), AccountKey=[hidden];'),
+        (
+            'env["AWS_KEY"] = "0a1b"; db_password: str = "abc"',
+            'env["AWS_KEY"] = "[hidden]"; db_password: [hidden] = "[hidden]"',
+        ),
         ("redis://:pw@cache", "redis://[hidden]@cache"),
         ("with hf_" + "a1" * 17, "with [hidden]"),
     ],
 )
 def test_secrets_in_text(text, hidden):
-    assert REDACTOR.text(text) == hidden
+    assert REDACTOR.text(text) == REDACTOR.text(hidden) == hidden
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://host:8080/img/hook/1.jpg and http://[::1]:80/a, by me@host",
+        'File "/site-packages/lightning/hooks/early.py", see https://docs.example/page#why-is-it-slow',
+        'sorted(rows, key=len); key = os.environ["NAME"]; Missing key: labels; label_key="input_ids"',
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert REDACTOR.text(text) == text
+
+
+def test_a_webhook_of_any_form_is_known_by_its_name():
+    redactor = Redactor(
+        ["--webhook", "http://chat/a/b1c2d3e4"], {"ALERT_HOOK_URL": "https://x/f5g6h7i8", "HOOK": "late"}
+    )
+    assert redactor.text("late: POST /a/b1c2d3e4, https://x/f5g6h7i8") == "late: POST /[hidden], [hidden]"
+
+
+def test_a_key_that_reads_as_a_setting_is_hidden_only_beside_its_flag():
+    command = ["--label-key", "labels", "--comet-key=0a1b2c3d", "--api-key", "letters"]
+    redactor = Redactor(command, {"METRIC_KEY": "eval_loss"})
+    assert redactor.text("labels eval_loss 0a1b2c3d letters") == "labels eval_loss [hidden] [hidden]"
+    assert redactor.command(command)[1] == "[hidden]"
+    assert redactor.command(command, lambda _: True)[1::3] == ["labels", "[hidden]"]
+
+
+def test_a_place_in_the_code_survives_a_secret_that_equals_its_name():
+    place = Redactor([], {"MODEL_KEY": "ResNet50"}).document(Place(file="ResNet50.py", code="ResNet50()"))
+    assert (place.file, place.code) == ("ResNet50.py", "[hidden]()")
 
 
 @pytest.mark.parametrize(
@@ -51,8 +101,9 @@ def test_only_the_secret_argument_goes():
 
 def test_batch_contents_keep_their_lengths_and_numbers():
     redactor = Redactor([], {"PASSWORD": "123456"})
-    batch = {"indices": [123456], "text": ["my password: is a sentence", "pin 123456"]}
-    assert redactor.contents(batch) == {"indices": [123456], "text": ["my password: is a sentence", "pin ******"]}
+    tree = {"dict": [["123456", {"list": [123456, "my password: is a sentence", "pin 123456", "http://a/?b=cd"]}]]}
+    hidden = [123456, "my password: is a sentence", "pin ******", "http://a/?b=**"]
+    assert redactor.structure(tree) == {"dict": [["123456", {"list": hidden}]]}
     assert redactor.data(b"\x80\x04pin 123456") == b"\x80\x04pin ******"
 
 

@@ -86,7 +86,7 @@ class Rig:
         return self.recorder.spool.folder
 
     def seal(self, folder=None, kind="ending"):
-        sealer = Sealer(cleanup.identity_of(self.spool), {}, contents=True, keep_secrets=False)
+        sealer = Sealer(cleanup.identity_of(self.spool), {}, self.settings)
         report = SimpleNamespace(id=new_id(0), kind=kind, rank=0, what=None, step=None)
         with BundleWriter(self.folder) as writer:
             recording = sealer.fill(writer, SpoolReader(folder or self.spool), report, None, False)

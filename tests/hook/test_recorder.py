@@ -18,7 +18,7 @@ from lastgood.hook.state import weights
 from lastgood.intercept import events
 from lastgood.intercept.boundary import boundary
 from lastgood.records.codec import to_json
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.relay.batch_sealing import add_batch
 from lastgood.relay.tail import Tail
 from lastgood.replay.runtime.recorded import Recorded

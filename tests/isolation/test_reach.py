@@ -37,7 +37,7 @@ def test_nothing_starts_by_itself_where_the_kernel_cannot_protect_files(run_as_u
 def test_redirect_by_name_starts_there_and_says_what_it_risks(run_as_user):
     outcome, log = run_as_user(WRITES, mode="redirect", lacks=["landlock", "namespaces"], changes_files=True)
     assert log == "python True\n"
-    assert "could change your files" in outcome["notes"][0]
+    assert "can change your files" in outcome["notes"][0]
 
 
 @pytest.mark.parametrize("lacks", [(), ("landlock",)])

@@ -11,7 +11,7 @@ from lastgood.bundle.writer import BundleWriter
 from lastgood.records.codec import to_json
 from lastgood.records.spool import FetchRecord
 from lastgood.records.steps import FieldStatistics
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.relay.batch_sealing import add_batch
 from lastgood.relay.tail import Tail
 from lastgood.spool import layout

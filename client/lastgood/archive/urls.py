@@ -4,7 +4,7 @@ import re
 import shlex
 from urllib.parse import unquote
 
-from lastgood.redaction import HIDDEN
+from lastgood.redaction.shapes import HIDDEN
 
 # Up to the last @, since people paste passwords without escaping them.
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^:/@]*:(?P<password>.*)@|(?P<user>[^:/@]*)@)|\?(?P<query>.*)", re.DOTALL)

@@ -154,6 +154,14 @@ class _BoundedBuffer(io.BytesIO):
 class _Pickler(pickle.Pickler):
     paths: dict[int, str]
 
+    def reducer_override(self, value: Any) -> Any:
+        """NumPy keeps text in four bytes a letter, in which no secret would be found."""
+        if type(value) is numpy.str_:
+            return numpy.str_, (str(value),)
+        if type(value) is numpy.ndarray and value.dtype.kind == "U" and value.size:
+            return numpy.array, (value.tolist(), value.dtype.str)
+        return NotImplemented
+
     def persistent_id(self, value: Any) -> Any:
         path = self.paths.get(id(value))
         if path is None:

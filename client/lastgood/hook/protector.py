@@ -35,7 +35,7 @@ from lastgood.intercept.events import Opened, Replacement
 from lastgood.records.captures import ErrorReport
 from lastgood.records.kinds import Family
 from lastgood.records.spool import Notice
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.spool import layout
 from lastgood.steps.errors import describe_error, is_worth_a_replay
 from lastgood.steps.tracker import Step

@@ -10,13 +10,8 @@ from typing import Any, NoReturn
 from lastgood.isolation import environment, landlock, linux, mounts, namespaces, overlay, seccomp, trackers
 from lastgood.isolation.disk import DiskShare
 
-UNPROTECTED = (
-    "native code and other programs could change your files, since this machine has no user namespaces or Landlock"
-)
-_REFUSAL = (
-    "this machine has neither user namespaces nor Landlock, so native code and other programs could change your files;"
-    " `--isolation redirect` accepts that risk"
-)
+_UNPROTECTED = "this machine has no user namespaces or Landlock, so native code and programs can change your files"
+_REFUSAL = f"{_UNPROTECTED}; `--isolation redirect` accepts that risk"
 
 
 def start(request: SimpleNamespace, output: int | None, disk: DiskShare) -> tuple[int, str, list[str]]:
@@ -103,7 +98,7 @@ def _enter_redirect(request: SimpleNamespace, env: dict[str, str], settings: dic
             seccomp.forbid_network()
         except OSError as error:
             raise OSError(error.errno, f"its network cannot be cut: {error.strerror}") from None
-    return [] if is_protected else [UNPROTECTED]
+    return [] if is_protected else [_UNPROTECTED]
 
 
 def _limit_writes(writable: list[str], report: int) -> bool:

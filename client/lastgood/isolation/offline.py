@@ -133,7 +133,7 @@ def _trust_the_sink(ssl: ModuleType) -> None:
 
 
 def install(log: NetworkLog) -> None:
-    wrappers = {
+    wrappers: dict[str, Any] = {
         "__init__": _creating,
         "connect": functools.partial(_connecting, log),
         "sendto": _sending,

@@ -29,6 +29,7 @@ class BatchHeader:
     structure: Any = verbatim()  # scalars stand for themselves, and {kind: content} for everything else
     plain: bool | None = omitted()  # the structure alone can rebuild the batch
     lacks: str | None = omitted()
+    masked: bool = omitted(False)  # some of its text was overwritten, to hide a secret
     # Only in the spool.
     rng: dict[str, tuple[int, int]] | None = omitted()
     pickle: tuple[int, int] | None = omitted()

@@ -8,19 +8,20 @@ from lastgood.records.codec import omitted
 
 @dataclass(kw_only=True)
 class SourceFile:
-    sha256: str  # of the file itself: a bundle's `text` has its secrets hidden
-    text: str
+    sha256: str
+    text: str | None = omitted()
 
 
 @dataclass(kw_only=True)
 class Start:
-    """A bundle's start.json."""
+    """A bundle's start.json has no `text`, `cells` or `command`: see `bundle.private_start`."""
 
     first_step: float = 0.0  # the time; files that were written later are the job's own output
     by_watch: bool = False  # the seeds are from the script's call of `lastgood.watch()` on
     seeds: dict[str, list[Any]] = field(default_factory=dict)  # by generator and asking module, in order
     sources: dict[str, SourceFile] = field(default_factory=dict)  # by path
     cells: list[str] | None = omitted()  # a notebook's, as they ran
+    command: list[str] | None = omitted()  # with the settings that a bundle hides for their names alone
 
 
 @dataclass(kw_only=True)

@@ -9,10 +9,10 @@ from lastgood.bundle import tensors
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.records.batches import BatchHeader, TensorEntry
-from lastgood.records.codec import fields_of, to_json
+from lastgood.records.codec import fields_of
 from lastgood.records.recording import BatchOrigin, RecordedBatch
 from lastgood.records.spool import FetchRecord
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.spool import batch_files, layout
 
 # What a file raises that is not as it was written.
@@ -68,12 +68,16 @@ def _copy(
 
         writer.add(f"{path}.safetensors", tensors.stream(list(_stored(spool, file, base, header.tensors))))
         if header.pickle:
-            writer.add(f"{path}.pickle", [redactor.data(section(header.pickle))])
+            shown = redactor.data(pickled := section(header.pickle))
+            header.masked = shown != pickled
+            writer.add(f"{path}.pickle", [shown])
         states = {generator: section(span) for generator, span in (header.rng or {}).items()}
         built_rng = add_rng(writer, path.removeprefix("batches/").replace("/", "-") + "-built", states)
         batch_files.read_header(file, name)  # a live rank may have reused the file meanwhile
     header.pickle = header.rng = header.use = None
-    writer.add_document(f"{path}.json", redactor.contents(to_json(header)))
+    structure = redactor.structure(header.structure)
+    header.structure, header.masked = structure, header.masked or structure != header.structure
+    writer.add_document(f"{path}.json", header)
     return header, built_rng
 
 

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from lastgood import redaction
-from lastgood.bundle import saved_state, tensors
-from lastgood.bundle.manifest import START, Bundle
+from lastgood.bundle import private_start, saved_state, tensors
+from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.records.batches import OptimizersHeader, StageInputs, WeightsHeader
@@ -36,8 +35,11 @@ from lastgood.records.spool import (
 )
 from lastgood.records.start import Start
 from lastgood.records.steps import StepHistory
+from lastgood.redaction.names import allowed_variables
+from lastgood.redaction.redactor import Redactor
 from lastgood.relay.batch_sealing import DAMAGE, add_batch, add_rng
 from lastgood.relay.shard_sealing import add_shards
+from lastgood.settings import Settings
 from lastgood.spool import batch_files, layout
 from lastgood.spool.reader import SpoolReader
 from lastgood.system import documents
@@ -62,29 +64,27 @@ def _git(cwd: str) -> Checkout | None:
 
 
 class Sealer:
-    def __init__(
-        self, identity: Identity, variables: dict[str, str], *, contents: bool, keep_secrets: bool, skips: bool = False
-    ) -> None:
-        self.redactor = redaction.Redactor(identity.command, variables, enabled=not keep_secrets)
-        self._identity, self._variables, self._contents, self._skips = identity, variables, contents, skips
+    def __init__(self, identity: Identity, variables: dict[str, str], settings: Settings) -> None:
+        self.redactor = Redactor(identity.command, variables, enabled=not settings.keep_secrets)
+        self._identity, self._variables, self._settings = identity, variables, settings
 
     def fill(
         self, writer: BundleWriter, spool: SpoolReader, report: FaultReport, earlier: Bundle | None, stale: bool
     ) -> Recording:
         """`earlier` is the capture of the non-finite step that this fault follows from."""
         recording = Recording(
-            **fields_of(self._identity, Launch), git=_git(self._identity.cwd), contents=self._contents
+            **fields_of(self._identity, Launch), git=_git(self._identity.cwd), contents=self._settings.batch_contents
         )
-        recording.command = self.redactor.command(recording.command)
-        recording.environment = self.redactor.document(redaction.allowed_variables(self._variables))
+        history = StepHistory(steps=spool.recent_statistics(RECENT_STEPS))
+        fields = " ".join(field.name for step in history.steps[-1:] for field in step.fields)
+        recording.command = self.redactor.command(recording.command, keeps=lambda value: f'["{value}"]' in fields)
+        recording.environment = self.redactor.document(allowed_variables(self._variables))
         reason = documents.load(FrozenReason, spool.folder / layout.FROZEN_REASON)
         if report.kind == "non_finite" and report.what:
             recording.non_finite, recording.non_finite_step = report.what, report.step
         if start := documents.load(Start, spool.folder / layout.START):
-            for source in start.sources.values():
-                source.text = self.redactor.source(source.text)
-            start.cells = start.cells and list(map(self.redactor.source, start.cells))
-            writer.add_document(START, start)
+            start.command = self.redactor.command(self._identity.command, keeps=lambda _: True)
+            private_start.add(writer, start, self._settings.state_dir)
         recording.steps = [] if stale else self._add_steps(writer, spool, report, is_drop=bool(reason and reason.drop))
         kept = list((documents.load(KeptBatches, spool.folder / layout.LOADERS) or _NONE_KEPT).by_source.values())
         for number, record in enumerate(kept):
@@ -95,7 +95,6 @@ class Sealer:
         live = spool.folder.parent if reason else spool.folder
         if stage := documents.load(StageInputs, live / layout.STAGE_INPUTS):
             recording.stage_inputs = stage.tensors
-        history = StepHistory(steps=spool.recent_statistics(RECENT_STEPS))
         writer.add_document(f"statistics/rank-{report.rank}.json", history)
         try:
             recording.weights = _add_weights(writer, spool.folder, recording.steps)
@@ -121,11 +120,11 @@ class Sealer:
         self, writer: BundleWriter, spool: SpoolReader, report: FaultReport, is_drop: bool
     ) -> list[RecordedStep]:
         """A replay has no gate, so it gets no step after a dropped one."""
-        present = batch_files.names_in(spool.folder)
+        present, skips = batch_files.names_in(spool.folder), self._settings.on_fault == "skip"
         newest, steps, last_used = report.step if is_drop else spool.steps.newest(), [], 0
         for number in range(newest, max(0, newest - _MAX_STEPS), -1):
             begun, figures = spool.steps.record(number), spool.statistics(number)
-            if not begun or not figures or (self._skips and figures.is_faulty and number < report.step):
+            if not begun or not figures or (skips and figures.is_faulty and number < report.step):
                 break
             fetches = list(filter(None, map(spool.fetches.record, begun.fetches)))
             has_files = newest - number < 4 or all(fetch.file in present for fetch in fetches)

@@ -106,9 +106,7 @@ class FaultLog:
         return [fault_id for fault_id, report in reports if fault_id not in self._released or report.kind == "ending"]
 
     def sealer(self, identity: Identity) -> Sealer:
-        settings = self._settings
-        kept = {"contents": settings.batch_contents, "keep_secrets": settings.keep_secrets}
-        return Sealer(identity, self._variables, **kept, skips=settings.on_fault == "skip")
+        return Sealer(identity, self._variables, self._settings)
 
     def _non_finite(self) -> list[NonFiniteReport]:
         return [report for report in self.reports.values() if report.kind == "non_finite"]

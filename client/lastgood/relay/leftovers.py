@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from lastgood import state
+from lastgood.bundle import private_start
 from lastgood.bundle.manifest import MANIFEST, Bundle
 from lastgood.bundle.writer import PARTIAL_PREFIX
 from lastgood.errors import LastgoodError
@@ -28,6 +29,7 @@ def prune(settings: Settings) -> None:
         with contextlib.suppress(OSError):
             if folder.is_dir() and time.time() - folder.stat().st_mtime > _STATE_SECONDS:
                 remove(folder)
+    private_start.prune(settings.state_dir, settings.store_days)
     found = []
     for folder in state.captures(settings.state_dir).glob("*"):
         with contextlib.suppress(OSError, LastgoodError):

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from lastgood.bundle import private_start
 from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.records.conclusions import Diagnosis, ReplayResult
 from lastgood.records.kinds import Family, Verdict
 from lastgood.records.replays import ConfirmPlan
 from lastgood.records.spool import Identity
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.relay.messages import wire_text
 from lastgood.replay import exchange, verdict
 from lastgood.replay.driver import Driver, rank_variables
@@ -67,7 +68,7 @@ class Replayer(threading.Thread):
         if self._capture is None:
             raise FileNotFoundError("the capture is gone")
         identity, device = self._identity, self._identity.device
-        start, report = self._capture.start, self._capture.report
+        start, report = private_start.load(self._capture, self._settings.state_dir), self._capture.report
         visible = self._variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
         is_listed = any(visible) and device.index is not None and device.index < len(visible)
         by_index = visible[device.index or 0] if is_listed else device.index

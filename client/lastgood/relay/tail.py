@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from lastgood.records.limits import PublishedLimits
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.relay.messages import assert_messages, step_messages
 from lastgood.spool import layout
 from lastgood.spool.reader import SpoolReader

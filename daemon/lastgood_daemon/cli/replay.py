@@ -66,7 +66,10 @@ def _control_of_pass(bundle: Bundle, launcher: Launcher, refetch: bool) -> Contr
         return Control(claim=Claim.FIXED, holds=True, seen="the incident's own replay failed")
     if incident.verdict == Verdict.NOT_REPRODUCED:
         return Control(claim=Claim.FIXED, holds=False, seen="the incident's own replay passed too")
-    as_it_was = rerun.with_jobs_code(bundle, launcher)
+    try:
+        as_it_was = rerun.with_jobs_code(bundle, launcher)
+    except LastgoodError as error:
+        return Control(claim=Claim.FIXED, holds=False, seen=str(error), settle="replay it there, or before the change")
     if as_it_was.surroundings.sources or as_it_was.command != launcher.command or refetch:
         launcher.on_progress("checking that the job's own code and batches fail")
         found = Driver(bundle, as_it_was, rerun.plan_for(incident)).confirm(rerun=False)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from lastgood import redaction
+from lastgood.bundle import private_start
 from lastgood.bundle.manifest import Bundle, is_replayed
 from lastgood.errors import LastgoodError
 from lastgood.records.codec import Record
@@ -21,6 +21,9 @@ from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Verdict
 from lastgood.records.recording import Recording
 from lastgood.records.replays import ConfirmPlan
+from lastgood.redaction.names import RANK_VARIABLES, allowed_variables
+from lastgood.redaction.redactor import Redactor
+from lastgood.redaction.shapes import HIDDEN
 from lastgood.replay.driver import rank_variables
 from lastgood.replay.launch import Launcher
 from lastgood.replay.surroundings import of_job
@@ -52,6 +55,8 @@ def open_bundle(name: str, settings: Settings, scratch: Path) -> tuple[Bundle, R
         raise LastgoodError(f"incident {bundle.id} holds no recorded step")
     if not recording.command:
         raise LastgoodError(f"the bundle {bundle.folder} is damaged: its recording lacks 'command'")
+    start = private_start.load(bundle, settings.state_dir)
+    recording.command = (start and start.command) or recording.command
     return bundle, recording
 
 
@@ -67,8 +72,8 @@ def _is_own(bundle: Bundle, settings: Settings) -> bool:
 
 def _ask(bundle: Bundle, host: str, command: list[str], cwd: Path, variables: dict[str, str]) -> None:
     lines = [f"This bundle comes from {host}. Replaying it runs, in {cwd}:", f"  {shlex.join(command)}"]
-    lines += [f"  with {name}={value}" for name, value in variables.items() if name not in redaction.RANK_VARIABLES]
-    if bundle.start and bundle.start.sources:
+    lines += [f"  with {name}={value}" for name, value in variables.items() if name not in RANK_VARIABLES]
+    if bundle.start and any(source.text for source in bundle.start.sources.values()):
         lines.append("Where your source files differ from the job's, it may also run the bundle's copies of them.")
     if any(name.endswith(".pickle") for name in bundle.files):
         lines.append("It also loads the bundle's pickled batch structure, which can run any code.")
@@ -129,11 +134,9 @@ def _start_of(recording: Recording, cwd: Path | None, given: list[str]) -> tuple
     script = None if given or cwd is None else _script_in(command[1:])
     if script and not (folder / script).resolve().is_relative_to(folder.resolve()) and not frames.is_library(script):
         say(f"--cwd does not move {script}, which lay outside the job's folder; to run another, add `-- COMMAND`")
-    variables = redaction.allowed_variables(recording.environment)
+    variables = allowed_variables(recording.environment)
     variables.pop("CUDA_VISIBLE_DEVICES", None)
-    variables = {
-        name: value for name, value in variables.items() if name in redaction.RANK_VARIABLES or name not in os.environ
-    }
+    variables = {name: value for name, value in variables.items() if name in RANK_VARIABLES or name not in os.environ}
     if "PYTHONPATH" in variables:
         variables["PYTHONPATH"] = os.pathsep.join(
             _rebased(part, old, folder) for part in variables["PYTHONPATH"].split(os.pathsep)
@@ -151,26 +154,27 @@ def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, L
         device, gpu = choose_device(options.device, recording.device.type)
         if not options.yes and not _is_own(bundle, settings):
             _ask(bundle, recording.host, command, cwd, variables)
-        if any(redaction.HIDDEN in word for word in command):
-            say(f"a secret in the command was not kept, and is passed as {redaction.HIDDEN}")
+        if any(HIDDEN in word for word in command):
+            say(f"a secret in the command was not kept, and is passed as {HIDDEN}; `-- COMMAND` gives the whole")
         shown = (lambda _: None) if getattr(options, "pdb", False) else progress
         launcher = Launcher(command, cwd, {**os.environ, **variables}, settings, scratch, device, gpu, shown)
         incident = bundle.incident
         ended = max(incident.time or 0, (incident.replay and incident.replay.time) or 0)
-        launcher.surroundings = of_job.as_job_started(bundle.start, ended, sources={})
+        launcher.surroundings = of_job.as_job_started(private_start.load(bundle, settings.state_dir), ended, sources={})
         yield bundle, launcher
 
 
 def with_jobs_code(bundle: Bundle, launcher: Launcher) -> Launcher:
+    """Raises LastgoodError if a file has changed, and the job's copy of it is not on this machine."""
     assert bundle.recording
     moved = functools.partial(_rebased, old=bundle.recording.cwd, new=launcher.cwd)
-    sources = of_job.edited_sources(bundle.start, moved)
+    sources = of_job.edited_sources(private_start.load(bundle, launcher.settings.state_dir), moved)
     command = _jobs_command(bundle.recording, launcher.cwd)
     return replace(launcher, command=command, surroundings=replace(launcher.surroundings, sources=sources))
 
 
 def without_secrets(found: Record, launcher: Launcher) -> Record:
-    redactor = redaction.Redactor(launcher.command, launcher.variables, enabled=not launcher.settings.keep_secrets)
+    redactor = Redactor(launcher.command, launcher.variables, enabled=not launcher.settings.keep_secrets)
     return redactor.document(found)
 
 

@@ -18,7 +18,7 @@ from lastgood.errors import LastgoodError
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Role
 from lastgood.records.summaries import Summary
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.settings import LOCAL, Settings
 from lastgood_daemon.incidents import joining
 from lastgood_daemon.readers.archive import ArchiveReader

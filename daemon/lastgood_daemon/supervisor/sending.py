@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from lastgood.archive import urls
 from lastgood.errors import LastgoodError
 from lastgood.records.incidents import Incident
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.settings import Settings
 from lastgood.spool import cleanup, layout
 from lastgood.system.text import job_label

@@ -15,7 +15,7 @@ from lastgood.faults.logs.scanner import LogScanner
 from lastgood.records.captures import Finding, JobEnd
 from lastgood.records.codec import from_json, to_json
 from lastgood.records.incidents import Incident
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.settings import Settings
 from lastgood.spool import cleanup
 from lastgood_daemon.server.dispatch import GRACE_SECONDS

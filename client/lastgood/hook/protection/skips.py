@@ -19,7 +19,7 @@ from lastgood.batches.sources import Pass, length_of
 from lastgood.errors import BadBatchError, LastgoodError
 from lastgood.records.kinds import Family
 from lastgood.records.spool import Notice
-from lastgood.redaction import Redactor
+from lastgood.redaction.redactor import Redactor
 from lastgood.settings import Settings
 from lastgood.system.warnings import warn_once, write_line
 

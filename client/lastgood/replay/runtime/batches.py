@@ -5,11 +5,15 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from lastgood.batches import datasets, refetch
+import torch
+
+from lastgood.batches import datasets, refetch, rows
+from lastgood.batches.structure import take_apart
 from lastgood.errors import LastgoodError
 from lastgood.intercept.events import Start
 from lastgood.records.batches import Indices
 from lastgood.records.recording import RecordedBatch
+from lastgood.redaction.redactor import FILLER
 from lastgood.replay.runtime.recorded import Recorded, UnusableBatchError
 
 _STREAM_SECONDS = 20
@@ -61,6 +65,22 @@ class Batches:
             return built
         self._give_up(f"the stream ends before its batch {batch.position + 1}")
 
+    def _unmasked(self, batch: RecordedBatch, loader: Any, recorded: Any) -> Any:
+        """The recorded tensors, with the dataset's own text where it differs only in what was hidden as a secret."""
+        header = self._recorded.header(batch)
+        if not header.masked or loader is None or header.indices is None:
+            return recorded
+        try:
+            fetched = refetch.batch_of(loader, header.indices, self._recorded.rng(batch.built_rng))
+        except Exception:  # the user's dataset decides what is raised
+            return recorded
+        hidden, real = repr(header.structure), repr(take_apart(fetched).tree)
+        if len(hidden) != len(real) or any(ours not in (FILLER, its) for ours, its in zip(hidden, real, strict=True)):
+            return recorded
+        with torch.inference_mode(False):
+            leaves = self._recorded.leaves(batch)
+        return rows.rebuild(fetched, lambda path, _: leaves.get(path, rows.KEEP))
+
     def load(self, batch: RecordedBatch, loader: Any, start: Start | None, fetch_again: bool = False) -> Any:
         def from_loader() -> Any:
             if loader is not None and (indices := self.indices_of(batch, loader)) is not None:
@@ -70,7 +90,9 @@ class Batches:
             return next(start())
 
         try:
-            return from_loader() if fetch_again else self._recorded.batch(batch, from_loader)
+            if fetch_again:
+                return from_loader()
+            return self._unmasked(batch, loader, self._recorded.batch(batch, from_loader))
         except (UnusableBatchError, LastgoodError) as error:  # the script must not take either for its own
             self._give_up(str(error))
         except Exception as error:  # nor what its dataset makes of the job's indices

@@ -118,7 +118,7 @@ class Confirm(Player[None]):
             result.non_finite_step, self._made_by_optimizer = step.step, what == NonFinite.WEIGHTS
 
     def _is_for_want_of_network(self, error: ErrorReport) -> bool:
-        """A failed download can look just like the job's own error. What was only sent explains no more than another."""
+        """A failed download can look just like the job's own error. A lost upload can only explain another one."""
         is_like_jobs = self.plan.error is not None and self.plan.error.type == error.type
         return is_plain(error) and bool(self.network.downloads() if is_like_jobs else self.network.connections())
 

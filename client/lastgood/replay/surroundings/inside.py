@@ -40,7 +40,7 @@ def _give_seeds() -> None:
 def _forgive_commands() -> None:
     run = subprocess.run
     subprocess.run = lambda *args, **kwargs: run(*args, **kwargs | {"check": False})
-    subprocess.check_call = subprocess.call
+    subprocess.check_call = subprocess.call  # type: ignore[assignment]
 
 
 def enter() -> None:

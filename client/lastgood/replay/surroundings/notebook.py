@@ -10,7 +10,7 @@ def run_cells() -> None:
     from traitlets.config import Config
 
     if not (cells := surroundings().cells):
-        sys.exit("the notebook's cells were not kept")
+        sys.exit("the notebook's cells are not at hand: they are kept only on the machine that ran them")
     shell = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}))
     shell.enable_gui = lambda gui=None: None  # type: ignore[method-assign]  # `%matplotlib` asks for it
     for cell in cells:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
+from lastgood.errors import LastgoodError
 from lastgood.records.start import Start, Surroundings
 
 
@@ -15,9 +16,17 @@ def _digest(path: str) -> str | None:
 
 
 def edited_sources(start: Start | None, moved: Callable[[str], str] = str) -> dict[str, str]:
-    """The job's text of each file that is no longer the same. `moved` says where a file of the job's is now."""
-    sources = {moved(path): source for path, source in start.sources.items()} if start else {}
-    return {path: kept.text for path, kept in sources.items() if path.endswith(".py") and _digest(path) != kept.sha256}
+    """The job's text of each file that is no longer the same. `moved` says where a file of the job's is now.
+
+    Raises LastgoodError if one of them is not at hand.
+    """
+    edited = {}
+    for path, kept in ((moved(path), kept) for path, kept in (start.sources if start else {}).items()):
+        if path.endswith(".py") and _digest(path) != kept.sha256:
+            if kept.text is None:
+                raise LastgoodError(f"{Path(path).name} has changed, and the job's copy of it is only on its own node")
+            edited[path] = kept.text
+    return edited
 
 
 def as_job_started(start: Start | None, job_ended: float, sources: dict[str, str]) -> Surroundings:
