@@ -1,23 +1,35 @@
 """The quarantine file: plain text that people edit, and that several ranks append to.
 
 [Cells 16-9f2c41d07a3e]     a dataset's type and fingerprint
-4  # slides/0004.png: batch[0] holds NaN or inf
+4  # slides/0004.png: batch[0] holds NaN or inf [mark 5be0c3a1d9f7]
 """
 
 import fcntl
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from lastgood.errors import LastgoodError
 from lastgood.system.text import printable
 
-Sections = dict[tuple[str, str], set[int]]
+Entries = dict[int, set[str]]  # the marks of the samples that each index has stood for
+Sections = dict[tuple[str, str], Entries]
+UNMARKED = ""
 
 _MAX_BYTES = 64 << 20
-_BEFORE_COMMENT = re.compile(r"^[^#\n]+", re.MULTILINE)
+_LINE = re.compile(r"^([^#\n]+)(#.*)?", re.MULTILINE)
+_MARK = re.compile(r"\[mark ([0-9a-f]{12})\]")
 _SECTION = re.compile(r"\[\s*(\S+)\s+(\S+?)\s*\]")
+
+
+class Line(NamedTuple):
+    sample: int
+    note: str
+    mark: str = UNMARKED
+
+    def __str__(self) -> str:
+        return f"{self.sample}  # {printable(self.note)}{self.mark and f' [mark {self.mark}]'}\n"
 
 
 def _encoding(data: bytes) -> str:
@@ -35,12 +47,14 @@ def _parse(data: bytes, path: Path) -> tuple[Sections, tuple[str, str] | None]:
     sections: Sections = {}
     current = None
     whole = data.decode(_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    for line in _BEFORE_COMMENT.finditer(whole):
-        text = line[0].strip("\ufeff\x1a").strip()
+    for line in _LINE.finditer(whole):
+        text = line[1].strip("\ufeff\x1a").strip()
         if header := _SECTION.fullmatch(text):
-            sections.setdefault(current := (header[1], header[2]), set())
+            sections.setdefault(current := (header[1], header[2]), {})
         elif current and re.fullmatch(r"[0-9][0-9\s,]*", text) and not re.search(r"[0-9]{19}", text):
-            sections[current].update(int(index[0]) for index in re.finditer(r"[0-9]+", text))
+            marks = _MARK.findall(line[2] or "")[-1:] or [UNMARKED]
+            for index in re.findall(r"[0-9]+", text):
+                sections[current].setdefault(int(index), set()).update(marks)
         elif text:
             number = whole.count("\n", 0, line.start()) + 1
             raise LastgoodError(
@@ -60,11 +74,11 @@ def read(path: Path) -> Sections:
         raise LastgoodError(f"cannot read the quarantine file {path}: {error.strerror}") from None
 
 
-def entry(dataset: tuple[str, str], notes: Mapping[int, str]) -> str:
-    return f"[{' '.join(dataset)}]\n" + "".join(f"{index}  # {printable(note)}\n" for index, note in notes.items())
+def entry(dataset: tuple[str, str], lines: Iterable[Line]) -> str:
+    return f"[{' '.join(dataset)}]\n" + "".join(map(str, lines))
 
 
-def add(path: Path, dataset: tuple[str, str], notes: Mapping[int, str]) -> None:
+def add(path: Path, dataset: tuple[str, str], lines: Iterable[Line]) -> None:
     """Appends the samples that are not in it yet, and leaves the rest of the file as it is."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab+", buffering=0) as file:
@@ -72,7 +86,8 @@ def add(path: Path, dataset: tuple[str, str], notes: Mapping[int, str]) -> None:
         file.seek(0)
         data = _contents(file, path)
         (sections, last), encoding = _parse(data, path), _encoding(data)
-        if new := {index: note for index, note in notes.items() if index not in sections.get(dataset, ())}:
+        known = sections.get(dataset, {})
+        if new := [line for line in lines if line.mark not in known.get(line.sample, ())]:
             text = entry(dataset, new).partition("\n")[2] if last == dataset else entry(dataset, new)
             text = text if not data or data.decode(encoding, errors="replace").endswith("\n") else f"\n{text}"
             half_character = b"" if encoding == "utf-8" else bytes(len(data) % 2)

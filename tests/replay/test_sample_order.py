@@ -8,12 +8,12 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, default_collate
 
-from lastgood import quarantine_file
 from lastgood.batches.naming import Namer
 from lastgood.batches.refetch import rows_in
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
 from lastgood.guards.repair import Repair, rows_of
+from tests.support.scripts import listed_in
 
 SCRIPT = """
     import os, sys, torch
@@ -57,7 +57,7 @@ def test_every_command_names_the_sample_and_not_the_one_whose_row_it_took(space,
 
     listed = space.cwd / "bad.txt"
     result = space.run(script, trait, flags=["--on-fault", "skip", "--no-replay", "--quarantine", listed])
-    assert (result.returncode, list(quarantine_file.read(listed).values())) == (0, [{41, 59}]), result.stderr
+    assert (result.returncode, list(listed_in(listed).values())) == (0, [{41, 59}]), result.stderr
 
 
 WHOLE_BATCHES = """

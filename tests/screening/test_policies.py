@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 from lastgood import quarantine_file
 from lastgood.batches import quarantine
 from tests.support.jobs import launcher
+from tests.support.scripts import listed_in
 
 SCRIPT = """
     import os, random, sys
@@ -83,7 +84,7 @@ def test_skip_keeps_two_ranks_in_step_and_a_later_run_leaves_the_samples_out(spa
         3,
         1,
     )
-    assert list(quarantine_file.read(listed).values()) == [{29, 35, 40}]
+    assert list(listed_in(listed).values()) == [{29, 35, 40}]
 
     later = space.run(script, flags=["--quarantine", listed])
     assert (later.returncode, later.stdout) == (0, "finite True, bad samples seen []\n")
@@ -108,7 +109,12 @@ SAMPLERS = """
     import numpy, torch
     from torch.utils.data import DataLoader, Dataset
 
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], 0.1)  # so these passes are expected to train
+
     class Numbers(Dataset):
+        def __init__(self):
+            self.names = list("abcdef")
+
         def __len__(self):
             return 6
 
@@ -133,9 +139,13 @@ SAMPLERS = """
 
 def test_the_quarantine_takes_any_container_of_indices_and_leaves_other_keys_alone(space):
     class Numbers(list):
-        pass
+        def __init__(self, numbers):
+            super().__init__(numbers)
+            self.names = list("abcdef")
 
-    quarantine_file.add(listed := space.cwd / "bad.txt", quarantine.identify(Numbers(range(6))), {4: "bad"})
+    quarantine_file.add(
+        listed := space.cwd / "bad.txt", quarantine.identify(Numbers(range(6))), [quarantine_file.Line(4, "bad")]
+    )
     result = space.run(space.write(SAMPLERS), flags=["--quarantine", listed])
     assert result.stdout.splitlines() == [
         *["batched [[3], [2], [1]] False"] * 5,
@@ -254,7 +264,7 @@ def test_skip_covers_batches_that_were_fetched_before_their_limits_were_known(sp
     """)
     result = space.run(script, flags=["--on-fault", "skip", "--quarantine", "bad.txt"])
     assert (result.returncode, result.stdout) == (0, "True\n"), result.stderr
-    assert list(quarantine_file.read(space.cwd / "bad.txt").values()) == [{1, 11}]
+    assert list(listed_in(space.cwd / "bad.txt").values()) == [{1, 11}]
 
 
 def test_without_contents_the_bundle_holds_no_batch_and_the_replay_fetches_it_again(space):

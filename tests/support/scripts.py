@@ -2,6 +2,8 @@
 
 import textwrap
 
+from lastgood import quarantine_file
+
 START = """
 import os, random, torch
 import torch.nn.functional as F
@@ -52,3 +54,8 @@ def quarantined(space):
 def edit(script, old, new):
     assert old in script.read_text()
     script.write_text(script.read_text().replace(old, new))
+
+
+def listed_in(path):
+    """The indices in each section of a quarantine file."""
+    return {dataset: set(entries) for dataset, entries in quarantine_file.read(path).items()}

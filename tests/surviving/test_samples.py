@@ -7,8 +7,7 @@ import urllib.request
 
 import pytest
 
-from lastgood import quarantine_file
-from tests.support.scripts import START, run
+from tests.support.scripts import START, listed_in, run
 
 SKIP = ["--on-fault", "skip", "--quarantine", "bad.txt"]
 BROKEN = """
@@ -28,7 +27,7 @@ BROKEN = """
 
 
 def listed(space):
-    return list(quarantine_file.read(space.cwd / "bad.txt").values())
+    return list(listed_in(space.cwd / "bad.txt").values())
 
 
 @pytest.mark.parametrize("workers", ["0", "1"])

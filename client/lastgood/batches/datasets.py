@@ -5,7 +5,7 @@ import os
 import zlib
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lastgood.batches.sources import length_of
 
@@ -51,6 +51,11 @@ def listed_name(dataset: Any, index: int) -> str | None:
             if isinstance(entry, str | os.PathLike):
                 return os.fspath(entry)[:MAX_NAME]
     return None
+
+
+def lists_its_samples(dataset: Any) -> bool:
+    """Whether the order of its samples shows without loading one."""
+    return (isinstance(dataset, TensorDataset) and dataset.tensors[0].is_cpu) or listed_name(dataset, 0) is not None
 
 
 def listing(dataset: Any) -> str | None:

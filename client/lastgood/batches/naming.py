@@ -2,17 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 from lastgood.batches import datasets, opened_files, refetch, tokenizers
+from lastgood.batches.script_namers import ScriptNamers
 from lastgood.batches.sources import length_of
 from lastgood.batches.structure import ROOT, children, stored_entries
 from lastgood.records.conclusions import DatasetLevel, SampleName
-
-Namers = Mapping[int, tuple[Any, Callable[[int], str]]]  # the script's own, by the id of their dataset
 
 _ID_KEYS = ("id", "uid", "uuid", "guid", "doc_id", "sample_id", "image_id", "url", "__key__")
 _FILES_SHOWN, _TEXT_SHOWN, _TOKENS_SHOWN = 3, 60, 16
@@ -65,16 +63,16 @@ def _carried_name(record: Any, may_quote: bool) -> str | None:
 
 @dataclass
 class Namer:
-    namers: Namers
+    namers: ScriptNamers
     may_quote: bool  # False under `--no-batch-contents`
     may_fetch: bool = True
 
     def name(self, dataset: Any, index: int) -> str | None:
         levels = datasets.resolve(dataset, index)
         for level, position in levels:
-            if id(level) in self.namers:
+            if namer := self.namers.of(level):
                 try:
-                    return str(self.namers[id(level)][1](position))[: datasets.MAX_NAME]
+                    return str(namer(position))[: datasets.MAX_NAME]
                 except Exception as error:  # the script's own function
                     return f"(naming it raised {type(error).__name__})"
         listed = datasets.listed_name(*levels[-1])

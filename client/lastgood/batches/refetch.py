@@ -1,7 +1,6 @@
 """Fetches a batch's samples again, from the same indices and under the RNG state that built it."""
 
 import contextlib
-import copy
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from lastgood.batches import rows
+from lastgood.batches.copying import copy_of
 from lastgood.batches.structure import take_apart
 from lastgood.tensors import rng, torch_private
 from lastgood.tensors.contents import as_tensor
@@ -73,7 +73,7 @@ def sample_under(dataset: Any, index: int, seed: int) -> Any:
 
 def copies(samples: list[Any]) -> list[Any]:
     """One by one: a sample may fill several rows, and a collate function may change each."""
-    return [copy.deepcopy(sample) for sample in samples]
+    return [copy_of(sample) for sample in samples]
 
 
 def equal_values(first: Any, second: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy
 import torch
 
+from lastgood.batches.copying import copy_of
 from lastgood.batches.structure import MAX_DEPTH, ROOT, children, stored_entries, tensors_in
 
 KEEP = object()
@@ -90,9 +91,7 @@ def mix(batch: Any, size: int, donor: Any, picks: Mapping[int, int], *, partly: 
             return mixed
         if _holds_samples(part, path, size):
             others: Sequence[Any] = part_at(donor, path)
-            return type(part)(
-                copy.deepcopy(others[picks[row]]) if row in picks else item for row, item in enumerate(part)
-            )
+            return type(part)(copy_of(others[picks[row]]) if row in picks else item for row, item in enumerate(part))
         return KEEP
 
     return rebuild(batch, replace)

@@ -7,7 +7,7 @@ inference mode. On a device a guard reads no value, and always passes the mended
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -16,10 +16,10 @@ from torch import Tensor
 from lastgood.batches.refetch import loading
 from lastgood.guards import causes
 from lastgood.guards.flags import Flags
+from lastgood.guards.handlers import OP_ERRORS, Line, would_be_caught
 from lastgood.guards.preconditions import mends, schemas
 from lastgood.guards.preconditions.checker import CHECKS, Check, has_values
 from lastgood.guards.preconditions.schemas import OpOverload
-from lastgood.system.handlers import OP_ERRORS, would_be_caught
 from lastgood.tensors import torch_private
 from lastgood.tensors.torch_private import never_compile
 
@@ -51,11 +51,13 @@ class Guards:
 
     present: ClassVar["Guards | None"] = None
 
-    def __init__(self, flags: Flags, covers_host: Callable[[], bool]) -> None:
-        """An op on the host raises an ordinary error, so it is guarded only while `covers_host()`."""
+    def __init__(self, flags: Flags, covers_host: Callable[[], bool], fetched_at: Collection[Line] = ()) -> None:
+        """An op on the host raises an ordinary error, so it is guarded only while `covers_host()`, and if no handler
+        lies between it and the loop that is `fetched_at`."""
         if Guards.present:  # a forked rank has its parent's
             Guards.present.remove()
         self._flags, self._covers_host, Guards.present = flags, covers_host, self
+        self._fetched_at = fetched_at
         self._libraries = aten, own = torch.library.Library("aten", "IMPL"), torch.library.Library("lastgood", "DEF")
         own.define(f"{_NOTE}(Tensor is_bad) -> Tensor")
         own.impl(_NOTE, self._note, "CompositeExplicitAutograd")
@@ -130,7 +132,7 @@ class Guards:
         if self._flags.lags(given):
             self._flags.raise_if(is_bad, code)
             return safe
-        if not is_bad or would_be_caught(*OP_ERRORS):
+        if not is_bad or would_be_caught(*OP_ERRORS, fetched_at=self._fetched_at):
             return given
         self._flags.raise_on_host(code)
         return safe

@@ -14,11 +14,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lastgood.guards.checked_calls import READERS, Checked
+from lastgood.guards.handlers import is_caught
 from lastgood.guards.limits import Limit, Subscript
 from lastgood.intercept.boundary import boundary
 from lastgood.records.places import Place
 from lastgood.system import frames
-from lastgood.system.handlers import is_caught
 from lastgood.tensors import torch_private
 
 _MOVES = {

@@ -1,5 +1,7 @@
 """When to learn, and what has been learned, for each loader. The recorder and a scan share it."""
 
+import weakref
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +14,7 @@ from lastgood.intercept import suspension, threads
 
 LEARNING_STEPS = 3
 _MAX_LOADERS = 1024
+_COPIED_BYTES = 2 << 20  # of each followed batch: labels and token ids are small
 _MAX_FOLLOWED = 80  # batches of one loader: a pass that trains nothing must not keep the mode on
 
 
@@ -36,9 +39,19 @@ class FollowedBatch:
     """A batch whose fields are followed through its step, to the ops that they reach."""
 
     of_loader: LoaderLimits
-    leaves: Mapping[str, Any]
+    leaves: Mapping[str, Any]  # copies of the small ones, and the others for as long as the script has them
     screened: list[Limit]  # the limits that were known when it was fetched
     found: list[Limit] = field(default_factory=list)
+
+
+def _held_lightly(leaves: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A batch may wait for a step that never comes, and it may be a view of the whole dataset."""
+    tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cpu}
+    copies, room = {}, _COPIED_BYTES
+    for path in sorted(tensors, key=lambda path: tensors[path].numel()):
+        if (room := room - tensors[path].numel() * tensors[path].element_size()) >= 0:
+            copies[path] = tensors[path].detach().clone()
+    return ChainMap(copies, weakref.WeakValueDictionary(tensors))
 
 
 class Learning:
@@ -67,7 +80,9 @@ class Learning:
             self._stop_if_idle(known)
             return None
         known.followed += 1
-        followed = FollowedBatch(known, leaves, [limit for limit in known.limits if limit not in doubted])
+        followed = FollowedBatch(
+            known, _held_lightly(leaves), [limit for limit in known.limits if limit not in doubted]
+        )
         self._followed.append(followed)
         self._learner.follow(followed, leaves)
         suspension.state.mode = self._learner

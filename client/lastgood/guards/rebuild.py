@@ -51,3 +51,10 @@ def rebuild(loader: Any, indices: list[int] | int) -> Rebuilt | None:
     chosen = [good[bad.index(index) % len(good)] if index in bad else index for index in own]
     batch = _try(loader, chosen) if bad else None
     return Rebuilt(batch[0], chosen, bad) if batch else None
+
+
+def still_bad(loader: Any, samples: list[int], good: list[int]) -> list[int]:
+    """Those that again do not load, or do not collate with a sample of `good`."""
+    if not good:  # the loader makes no batches
+        return [index for index in samples if not _try(loader, index)]
+    return [index for index in samples if not _try(loader, [good[0], index])] if _try(loader, good[:1] * 2) else []

@@ -52,7 +52,7 @@ class Arrivals:
         if not isinstance(written, Written):
             written = self._intake.write(pass_, batch, parts, indices, built_with)
         stored = self._intake.store(pass_, written, wait)
-        arrival = Arrival(pass_.source.key, pass_.loader(), batch, parts.leaves, indices, self._step_of_arrival(pass_))
+        arrival = Arrival(pass_, batch, parts.leaves, indices, self._step_of_arrival(pass_))
         try:
             repaired = self._screening.admit(arrival, written, stored, self._tracker.models.generation)
         except BadBatchError:
@@ -87,7 +87,7 @@ class Arrivals:
         written = self._intake.write(pass_, batch, parts, indices)
         stored = self._intake.store(pass_, written, 0.0)
         if pass_.source.kind == SourceKind.MARKED:
-            arrival = Arrival(pass_.source.key, None, batch, parts.leaves, indices, self._tracker.steps + 1)
+            arrival = Arrival(pass_, batch, parts.leaves, indices, self._tracker.steps + 1)
             self._screening.admit(arrival, written, stored, self._tracker.models.generation)
         return stored, None
 

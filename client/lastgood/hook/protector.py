@@ -4,8 +4,6 @@ If the recorder fails, the protection goes on without it. If the protection fail
 """
 
 import functools
-import os
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -18,16 +16,15 @@ from lastgood.errors import BadBatchError
 from lastgood.guards import agreement, causes, kernels
 from lastgood.guards.flags import Flags
 from lastgood.guards.gate import Gate, Verdict
+from lastgood.guards.handlers import would_be_caught
 from lastgood.guards.preconditions import check_distribution
-from lastgood.guards.rebuild import rebuild
 from lastgood.hook.health.confirmer import Confirmer
 from lastgood.hook.protection import cover
-from lastgood.hook.protection.skips import MAX_NAMED, Quarantine, Skip
-from lastgood.hook.protection.spares import Spares
+from lastgood.hook.protection.quarantine import Quarantine
+from lastgood.hook.protection.replacing import Replacer
 from lastgood.hook.protection.updates import Updates
 from lastgood.hook.rank import identity
 from lastgood.hook.recorder import Recorder
-from lastgood.hook.state.batch_writer import plain_indices
 from lastgood.hook.state.worker import IndicesOnly
 from lastgood.intercept import events, registry, threads
 from lastgood.intercept.boundary import boundary
@@ -35,12 +32,10 @@ from lastgood.intercept.events import Opened, Replacement
 from lastgood.records.captures import ErrorReport
 from lastgood.records.kinds import Family
 from lastgood.records.spool import Notice
-from lastgood.redaction.redactor import Redactor
 from lastgood.spool import layout
-from lastgood.steps.errors import describe_error, is_worth_a_replay
+from lastgood.steps.errors import describe_error
 from lastgood.steps.tracker import Step
 from lastgood.system import documents, frames
-from lastgood.system.handlers import would_be_caught
 from lastgood.system.warnings import warn_once, write_line
 from lastgood.tensors import torch_private
 
@@ -52,7 +47,9 @@ class Protector:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self._tracker, self._settings = recorder, recorder.tracker, recorder.settings
         self._is_recording = True
-        self._quarantine, self._spares = Quarantine(self._settings), Spares()
+        self._skips, self._training = recorder.skips, recorder.skips.training
+        self._quarantine = Quarantine(self._settings.quarantine, self._training)
+        self._replacer = Replacer(self._tracker, self._skips)
         self._gate = Gate(Flags(lambda tensor: recorder.device_for(tensor) is not None))
         self._updates = Updates(self._settings, self._gate, self._tracker.models, recorder.device_for, self)
         self._is_gated = self._settings.on_fault != "record"
@@ -60,6 +57,7 @@ class Protector:
         self._event: type = type(None)  # the one that is being handled
         self._has_waiting_steps = self._has_loader = self._has_seen_model = self._has_told_cover = False
         self._decisions_before_step = 0
+        self._told_counts: cover.Counts | None = None
         self._causes_with_shards: set[int] = set()
         self._spared: ErrorReport | None = None  # in the open step
         self._tracker.observer = self
@@ -68,7 +66,10 @@ class Protector:
             registry.install_gate()
             recorder.buffer_before_step = self._updates.buffers.as_saved
             if kernels.are_available():
-                self._guards, recorder.has_guards = kernels.Guards(self._gate.flags, self._is_in_step), True
+                self._guards, recorder.has_guards = (
+                    kernels.Guards(self._gate.flags, self._is_in_step, self._training.fetched_at),
+                    True,
+                )
 
     def _is_in_step(self) -> bool:
         is_ours = boundary.listener is self and threads.may_be_watched()
@@ -134,18 +135,30 @@ class Protector:
     def handle(self, event: events.Event) -> Opened | Replacement | None:
         if isinstance(event, events.ExitEvent):
             self._event = type(event)
-            if isinstance(event, events.Exiting | events.CellEnded) and self._updates.backwards:
-                self._tell_cover()
+            if isinstance(event, events.Exiting | events.CellEnded):
+                self._sum_up()
             return self.recorder.handle(event)
         return self._protect(self._handle, event)
+
+    def _sum_up(self) -> None:
+        if self._updates.backwards:
+            self._tell_cover()
+        self._skips.try_again(is_last_chance=True)
+        left_out = len(self._quarantine.left_out)
+        counts = cover.Counts(len(self._skips.different), self._skips.count, left_out, self._updates.dropped)
+        if any(counts) and counts != self._told_counts:
+            self._told_counts = counts
+            write_line(cover.summary(counts, *identity.launched_as()))
 
     def _handle(self, event: events.Event) -> Opened | Replacement | None:
         self._event, generation = type(event), self._tracker.models.generation
         answer = self._record(self.recorder.handle, event) if self._is_recording else self._follow(event)
+        self._follow_training(event)
         match event:
             case events.PassOpening(loader, held):
                 opened = answer or Opened(self._tracker.new_pass(loader, held), IndicesOnly())
                 assert isinstance(opened, Opened)
+                self._training.pass_opened(opened.pass_)
                 self._quarantine.apply_to(opened.pass_, loader)
                 self._has_loader |= not isinstance(loader.dataset, IterableDataset)
                 return opened
@@ -170,53 +183,39 @@ class Protector:
                 raise ValueError("a limit was declared after the recording had stopped")
         return self._tracker.handle(event)
 
+    def _follow_training(self, event: events.Event) -> None:
+        match event:
+            case events.BackwardDone() | events.OptimizerStepped() if self._tracker.step:
+                self._training.step_trained(self._tracker.step)
+            case events.ForwardStarting(module):
+                self._training.check(module)
+            case events.FetchStarting(pass_) | events.PassEnded(pass_):
+                self._training.fetch_starting(pass_)
+                self._training.check()
+                self._skips.try_again()
+
     def _under_skip(self, event: events.Event) -> Replacement | None:
         match event:
-            case events.FetchFailed(_, error) if self._may_be_data(error):
-                return self._rebuild(event)
-            case events.ForwardStarting(module, args, kwargs) if self._tracker.models.see(module):
-                self._spares.keep(module, (args, kwargs))
-            case events.ForwardFailed(_, error) if self._may_be_data(error) and (spare := self._spares.take(event)):
+            case events.FetchFailed(pass_) if rebuilt := self._replacer.batch_after(event):
+                answer = self._handle(events.Fetched(pass_, rebuilt.batch, rebuilt.indices))
+                return answer if isinstance(answer, Replacement) else Replacement(rebuilt.batch)
+            case events.ForwardStarting():
+                self._replacer.before_forward(event)
+            case events.ForwardFailed(_, error) if spare := self._replacer.inputs_after(event):
                 self._gate.flags.raise_on_host(causes.ERROR)
                 found = describe_error(error)
                 self._spared = replace(found, family=found.family or Family.HOST_ERROR)
                 return Replacement(spare)
         return None
 
-    @staticmethod
-    def _may_be_data(error: Exception) -> bool:
-        found = describe_error(error)
-        is_other = found.on_device or found.peer_lost or found.interrupted or found.by_policy
-        if is_other or (found.family and not found.family.is_assert) or frames.raised_by_signal_handler(error):
-            return False
-        return is_worth_a_replay(found, good_steps=1) and not would_be_caught(type(error))
-
-    def _rebuild(self, failed: events.FetchFailed) -> Replacement | None:
-        pass_, loader = failed.pass_, failed.pass_.loader()
-        indices = plain_indices(failed.envelope.indices if failed.envelope else failed.indices)
-        if indices is None or loader is None or isinstance(loader.dataset, IterableDataset):
-            return None
-        if (rebuilt := rebuild(loader, indices)) is None:
-            return None
-        error, step = describe_error(failed.error), self._tracker.steps + 1
-        hide = Redactor(sys.argv, os.environ, enabled=not self._settings.keep_secrets).text
-        cause = hide(f"{error.type}: {error.message.partition(chr(10))[0]}")[:300]
-        if named := rebuilt.bad[:MAX_NAMED]:
-            notice = Notice(kind="limit", step=step, message=f"step {step}, samples {named}: {cause}", samples=named)
-            notice.skipped = len(rebuilt.bad)
-            self.recorder.skips.add(Skip(pass_.source.key, loader, rebuilt.bad, cause, Family.NONE), notice)
-        else:
-            warn_once("refetched", f"the batch of step {step} loaded at the second try, after {cause}", about=step)
-        answer = self._handle(events.Fetched(pass_, rebuilt.batch, rebuilt.indices))
-        return answer if isinstance(answer, Replacement) else Replacement(rebuilt.batch)
-
     def _at_gate(self, event: events.Event) -> Replacement | None:
         updates, models, step = self._updates, self._tracker.models, self._tracker.step
         match event:
             case events.FetchStarting() | events.ForwardStarting() if self._settings.on_fault == "stop":
                 self._stop_at_known_fault()
-            case events.DistributionRefused(distribution) if self._is_in_step() and not would_be_caught(ValueError):
-                if check_distribution(distribution):
+            case events.DistributionRefused(distribution) if self._is_in_step():
+                is_scripts = would_be_caught(ValueError, fetched_at=self._training.fetched_at)
+                if not is_scripts and check_distribution(distribution):
                     self._gate.flags.raise_on_host(causes.DISTRIBUTION)
                     return Replacement(distribution)
             case events.BackwardStarting():
@@ -308,6 +307,7 @@ class Protector:
         self._record(self.recorder.gradients_known, step)
 
     def step_ended(self, step: Step[Any]) -> None:
+        self._training.step_ended(step)
         if self._is_gated:
             self._protect(self._close, step)
         self._record(self.recorder.step_ended, step)
@@ -328,6 +328,7 @@ class Protector:
             measures = self.recorder.measures
             measures.update, measures.error = self._decisions_before_step, spared
             measures.feeds_update = waits or bool(verdict and verdict.code)
+            measures.has_passed_gate = verdict is not None and not verdict.code
             measures.is_left_to_script = waits and (not step.backwards or issubclass(self._event, events.ExitEvent))
             self._record(measures.put, "guard", code)
 

@@ -18,6 +18,7 @@ from lastgood.hook.health.measures import Check, Measures
 from lastgood.hook.peers import pending
 from lastgood.hook.peers.dealings import Dealings
 from lastgood.hook.protection.skips import Skips
+from lastgood.hook.protection.training import Training
 from lastgood.hook.rank.spool_writer import SpoolWriter
 from lastgood.hook.rank.start import StartWriter
 from lastgood.hook.screening import Screening
@@ -69,7 +70,7 @@ class Recorder:
         self._device_generation = -1
         self._stopped = False
         self._dealings: Dealings | None = None
-        self.skips = Skips(settings, self.tracker.namers)
+        self.skips = Skips(settings, self.tracker.namers, Training(self.tracker))
         # A protector sets these.
         self.buffer_before_step: BufferOf | None = None
         self.has_guards = False
@@ -221,7 +222,7 @@ class Recorder:
         self._keep_weights(step.number)
         for stored in batches:
             while stored.on_device:
-                measures.put_range(*stored.on_device.popitem())
+                measures.put_bounds(*stored.on_device.popitem())
         if step.number <= 2 or measures.started > self._next_chores:
             self.spool.describe(self.spool.identity.device, self._weights.sharded)
             self._start_writer.update()

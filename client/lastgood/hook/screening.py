@@ -1,16 +1,16 @@
 """What a rank does about a bad batch: record it, stop before the device sees it, or skip its bad samples."""
 
-import copy
 import time
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 import torch
 
-from lastgood.batches.sources import keeps_order
+from lastgood.batches.copying import copy_of
+from lastgood.batches.sources import Pass, keeps_order
 from lastgood.batches.structure import take_apart
 from lastgood.errors import BadBatchError
 from lastgood.guards import limits
@@ -38,14 +38,21 @@ _PUBLISHED_LOADERS = 8  # the newest; the rank screens the others' batches itsel
 class Arrival:
     """A batch as it leaves its loader."""
 
-    source: str
-    loader: Any
+    pass_: Pass
     batch: Any
     leaves: Mapping[str, Any]
     indices: Indices
     step: int
     reported: bool = False
     doubted: Sequence[Limit] = ()  # learned limits that it is outside of
+
+    @property
+    def source(self) -> str:
+        return self.pass_.source.key
+
+    @property
+    def loader(self) -> Any:
+        return self.pass_.loader()
 
 
 class Screening:
@@ -95,7 +102,7 @@ class Screening:
 
     def follow(self, arrival: Arrival) -> FollowedBatch | None:
         if followed := self.learning.follow(self.learning.by_loader[arrival.source], arrival.leaves, arrival.doubted):
-            self._arrivals[followed] = arrival
+            self._arrivals[followed] = replace(arrival, batch=None, leaves={})  # the script may let go of them
         return followed
 
     def conclude(self, followed: FollowedBatch, generation: int) -> None:
@@ -135,12 +142,14 @@ class Screening:
         policy = self._settings.on_fault
         if not breaches:
             if policy == "skip" and arrival.indices is None and arrival.source not in self._spares:
-                self._spares[arrival.source] = copy.deepcopy(arrival.batch)
+                self._spares[arrival.source] = copy_of(arrival.batch)
             return None
         if policy == "record":
             warn_once("limit", self._record(arrival, breaches[0]), about=breaches[0].cause)
             return None
-        if not (certain := [breach for breach in breaches if self._is_certain(arrival, known, breach)]):
+        certain = [breach for breach in breaches if self._is_certain(arrival, known, breach)]
+        may_act = policy != "skip" or arrival.loader is None or self._skips.training.is_expected(arrival.pass_)
+        if not (certain and may_act):
             arrival.doubted = [breach.limit for breach in breaches if breach.limit]
             return None
         if policy == "skip" and arrival.loader is not None:
@@ -151,7 +160,8 @@ class Screening:
     def _screen_late(self, followed: FollowedBatch, limit: Limit, operand: torch.Tensor) -> torch.Tensor | None:
         """The op is about to object. The model has already seen this batch, so no sample can be replaced."""
         arrival, policy = self._arrivals[followed], self._settings.on_fault
-        breaches = limits.screen(followed.leaves, [limit], followed.leaves, limits.size_of(arrival.indices))
+        leaves = dict(followed.leaves)
+        breaches = limits.screen(leaves, [limit], leaves, limits.size_of(arrival.indices))
         if not breaches:
             return None
         if policy != "skip":
@@ -190,17 +200,20 @@ class Screening:
 
     def _skip(self, arrival: Arrival, known: LoaderLimits, breaches: list[Breach]) -> Repaired:
         repair, bad_rows = self._repair(arrival, known, breaches), rows_of(breaches)
-        bad_samples, spare = repair.bad_samples(bad_rows), copy.deepcopy(self._spares.get(arrival.source))
+        bad_samples, spare = repair.bad_samples(bad_rows), copy_of(self._spares.get(arrival.source))
         if (repaired := repair.replace(arrival.batch, bad_rows, bad_samples, spare)) is None:
             message = self._record(arrival, breaches[0])
             raise BadBatchError(f"lastgood found no good sample to use instead: {message}", breaches[0].family)
+        self._skips.training.note_replacement(arrival.pass_, breaches[0].message)
         self._count_skip(arrival, breaches[0], bad_rows, bad_samples)
         return repaired
 
     def _count_skip(self, arrival: Arrival, breach: Breach, bad_rows: list[int], samples: list[int]) -> None:
         notice = _notice(arrival, breach, bad_rows, [arrival.indices] if isinstance(arrival.indices, int) else samples)
         notice.skipped = len(samples or bad_rows) or 1
-        self._skips.add(Skip(arrival.source, arrival.loader, samples, breach.cause, breach.family), notice)
+        self._skips.add(
+            Skip(arrival.pass_, samples if arrival.loader is not None else [], breach.cause, breach.family), notice
+        )
 
 
 def _samples(indices: Indices, rows: list[int] | None) -> list[int]:

@@ -17,7 +17,14 @@ from lastgood.batches.refetch import loading
 from lastgood.intercept import events, suspension
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.threads import is_watched_thread, watched
-from lastgood.tensors.torch_private import is_loss_module, is_symbolic, never_compile, stop_validating
+from lastgood.tensors.torch_private import (
+    PLAIN_MODULE_CALL,
+    is_loss_module,
+    is_symbolic,
+    module_call,
+    never_compile,
+    stop_validating,
+)
 
 Function = Callable[..., Any]
 _FAILED = object()
@@ -49,7 +56,7 @@ def _call_again(call: Function, failed: events.ForwardFailed) -> Any:
     """With other inputs, if the listener has any. The script is to see the first error or none."""
     if other := boundary.emit(failed):
         with contextlib.suppress(Exception):
-            return call(failed.module, *other.value[0], **other.value[1])
+            return call(*other.value[0], **other.value[1])
     return _FAILED
 
 
@@ -64,49 +71,55 @@ def replicated_forward(original: Function) -> Function:
         try:
             return original(module, *args, **kwargs)
         except Exception as error:
-            if (output := _call_again(original, events.ForwardFailed(module, error, is_inside_ddp=True))) is _FAILED:
+            failed = events.ForwardFailed(module, error, is_inside_ddp=True)
+            if (output := _call_again(functools.partial(original, module), failed)) is _FAILED:
                 raise
             return output
 
     return run
 
 
+@never_compile
+def _call_without_mode(call: Function, mode: suspension.Mode, /, *args: Any, **kwargs: Any) -> Any:
+    boundary.run(mode.turn, False)
+    try:
+        return call(*args, **kwargs)
+    finally:
+        boundary.run(mode.turn, True)
+
+
 def forward(original: Function) -> Function:
-    @never_compile
-    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        mode = suspension.state.mode
-        if mode is None or not mode.is_on or not suspension.needs_no_mode(module):
-            return original(module, *args, **kwargs)
-        boundary.run(mode.turn, False)
-        try:
-            return original(module, *args, **kwargs)
-        finally:
-            boundary.run(mode.turn, True)
+    """Our frame takes the place of torch's outermost, so that a recursive module gets as deep as it does bare."""
 
     @never_compile
-    def call_root(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not _is_observable():
-            return call(module, *args, **kwargs)
-        if replaced := boundary.emit(events.ForwardStarting(module, args, kwargs)):
-            args, kwargs = replaced.value["args"], replaced.value["kwargs"]
-        watched.busy = True
-        try:
-            output = call(module, *args, **kwargs)
-        except Exception as error:
-            if (output := _call_again(call, events.ForwardFailed(module, error, is_inside_ddp=False))) is _FAILED:
-                raise
-        finally:
-            watched.busy = False
-        if not isinstance(output, Tensor) or is_loss_module(module):
-            boundary.emit(events.ForwardDone(module, output))
-        return output
+    def call_of(module: torch.nn.Module) -> Function:
+        call = module_call(module) if original is PLAIN_MODULE_CALL else functools.partial(original, module)
+        if (mode := suspension.state.mode) is not None and mode.is_on and suspension.needs_no_mode(module):
+            return functools.partial(_call_without_mode, call, mode)
+        return call
 
     @never_compile
     def _wrapped_call_impl(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Every layer passes here. Dynamo must not see the flag, and asking it is cheaper than `is_compiling`.
-        if is_dynamo_compiling() or (watched.busy and suspension.state.mode is None) or is_compiling():
+        if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        return call(self, *args, **kwargs) if watched.busy else call_root(self, args, kwargs)
+        if watched.busy or is_compiling() or not _is_observable():
+            return call_of(self)(*args, **kwargs)
+        if replaced := boundary.emit(events.ForwardStarting(self, args, kwargs)):
+            args, kwargs = replaced.value["args"], replaced.value["kwargs"]
+        watched.busy = True
+        try:
+            output = call_of(self)(*args, **kwargs)
+        except Exception as error:
+            if (
+                output := _call_again(call_of(self), events.ForwardFailed(self, error, is_inside_ddp=False))
+            ) is _FAILED:
+                raise
+        finally:
+            watched.busy = False
+        if not isinstance(output, Tensor) or is_loss_module(self):
+            boundary.emit(events.ForwardDone(self, output))
+        return output
 
     return _wrapped_call_impl
 

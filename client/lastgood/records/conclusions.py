@@ -101,6 +101,7 @@ class Sample(SampleName):
     fails_again: bool | None = omitted()  # whenever it is fetched; False if it depends on the draw
     bad_file: str | None = omitted()  # of the several that it reads: it passes with a good sample's in its place
     token: Token | None = omitted()
+    mark: str = omitted("")  # by which a quarantine knows it again
 
 
 @dataclass(kw_only=True)

@@ -113,6 +113,7 @@ class ScanPlan(Plan):
     draws: int
     forward: bool
     contents: bool = True  # names may quote a sample
+    marks: bool = False  # the findings are for a quarantine file
     limits: list[dict[str, str | bool | float]] = field(default_factory=list)  # as the settings declare them
     full_passes: bool = False
     resume: ScanResult = field(default_factory=ScanResult)

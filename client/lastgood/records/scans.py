@@ -35,6 +35,7 @@ class FailingSample:
     fields: dict[str, str | bool | float] | None = omitted()  # its strings and single numbers
     error: str | None = omitted()  # that it raised
     loader: str = ""
+    mark: str = omitted("")  # by which a quarantine knows it again
 
 
 @dataclass(kw_only=True)

@@ -129,8 +129,9 @@ class Driver:
             result = self._confirm_once(method, steps)
         if self._is_stuck(result) and not plan.sees_checkpoints and (hidden := self._launcher.hidden_files()):
             plan.sees_checkpoints = True
-            self._note(f"the script needs {os.path.basename(hidden[-1])}, which was written while the job ran")
             result = self._confirm_once(method, steps)
+            if result.started:
+                self._note(f"the script needs {os.path.basename(hidden[-1])}, which was written while the job ran")
         if self._is_stuck(result) and self._recording.rank != 0 and not plan.as_rank_zero and not plan.pdb:
             plan.as_rank_zero = True
             self._note("the script did not start as its own rank alone, so it ran as rank 0 of 1")

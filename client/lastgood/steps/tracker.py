@@ -4,13 +4,13 @@ import itertools
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol
 
 import torch
 from torch import Tensor, is_grad_enabled
 
+from lastgood.batches.script_namers import ScriptNamers
 from lastgood.batches.sources import Fetch, Pass, Payload, Source, endless_epoch, loader_key, sampler_epoch
 from lastgood.batches.structure import stored_entries
 from lastgood.intercept import events
@@ -94,7 +94,7 @@ class StepTracker(Generic[Payload]):
         self.steps = 0
         self.updates = 0  # steps in which an optimizer stepped, with those before a checkpoint where it counts them
         self.epoch: int | None = None  # set by the script
-        self.namers: dict[int, tuple[Any, Callable[[int], str]]] = {}
+        self.namers = ScriptNamers()
         self._marks_steps = False
         self.is_graphed = self._has_other_trainer = False
         self._loose_passes: dict[str, Pass] = {}
@@ -138,7 +138,7 @@ class StepTracker(Generic[Payload]):
             case events.EpochSet(epoch):
                 self.epoch = int(epoch)
             case events.SamplesNamed(dataset, namer):
-                self.namers[id(dataset)] = dataset, namer
+                self.namers.add(dataset, namer)
         return None
 
     def start_over(self) -> None:

@@ -15,3 +15,7 @@ def printable(text: str) -> str:
 def job_label(name: str) -> str:
     """A job's name as it stands in metrics, incidents and the archive's file names."""
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII).lstrip("-")[:64] or "unnamed"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

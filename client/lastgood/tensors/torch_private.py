@@ -26,6 +26,8 @@ ExceptionWrapper: Any = torch._utils.ExceptionWrapper
 worker_module: Any = _utils.worker
 pin_memory: Any = _utils.pin_memory.pin_memory
 
+PLAIN_MODULE_CALL = torch.nn.Module._wrapped_call_impl
+
 _is_jit_tracing = _C._is_tracing
 _is_transformed = _C._are_functorch_transforms_active
 _PLAIN_DISPATCH = _C._disabled_torch_dispatch_impl
@@ -160,9 +162,16 @@ def state_slots(module: torch.nn.Module) -> list[tuple[dict[str, Any], str, bool
 
     Looking there finds a tensor that was reassigned, and is far cheaper than `state_dict`.
     """
-    buffers = [name for name in module._buffers if name not in module._non_persistent_buffers_set]
-    slots = [(module._parameters, name, False) for name in module._parameters]
-    return [*slots, *((module._buffers, name, True) for name in buffers)]
+    passing = getattr(module, "_non_persistent_buffers_set", ())
+    parameters, buffers = module._parameters, module._buffers  # TorchScript's are no dicts, and cannot be iterated
+    slots = [(parameters, name, False) for name, _ in parameters.items()]
+    return [*slots, *((buffers, name, True) for name, _ in buffers.items() if name not in passing)]
+
+
+@never_compile
+def module_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What torch's own `Module.__call__` calls."""
+    return module._compiled_call_impl or module._call_impl
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
@@ -170,8 +179,8 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
     while True:
         if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
             module = module.module
-        elif (inner := module._modules.get("_orig_mod")) is not None:
-            module = inner
+        elif "_orig_mod" in module._modules:
+            module = module._modules["_orig_mod"]  # type: ignore[assignment]
         else:
             return module
 
@@ -189,6 +198,7 @@ class LoaderParts:
     def __init__(self, loader: Any) -> None:
         self.dataset, self.collate_fn, self.drop_last = loader.dataset, loader.collate_fn, loader.drop_last
         self._dataset_kind, self._auto_collation = loader._dataset_kind, loader._auto_collation
+        self.num_workers = loader.num_workers
 
 
 def is_batched(iterator: Any) -> bool:
@@ -247,6 +257,16 @@ def call_backend(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, An
     """From a kernel for BackendSelect. Unlike a boxed call, this lets other threads run while the op waits."""
     with DisableTorchFunction():  # the script's modes and subclasses have had their turn
         return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+def shortest_timeout() -> float | None:
+    """In seconds, of this rank's process groups."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    groups = list(torch.distributed.distributed_c10d._world.pg_map)
+    backends = (group._get_backend(device) for group in groups for device in group._device_types)
+    timeouts = (getattr(getattr(backend, "options", None), "_timeout", None) for backend in backends)
+    return min((timeout.total_seconds() for timeout in timeouts if timeout), default=None)
 
 
 def sharding_groups(sharded: Any) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from lastgood.replay.driver import Driver
 from lastgood.replay.launch import Launcher
 from lastgood.replay.scan import driver
 from lastgood.system import documents
-from lastgood.system.text import printable
+from lastgood.system.text import plural, printable
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli import rerun
 from lastgood_daemon.cli.main import CANNOT_TELL
@@ -66,6 +66,7 @@ def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
 def _scan(options: argparse.Namespace) -> ScanReport:
     settings = flags.load_settings(options)
     plan = ScanPlan(draws=options.draws, forward=options.forward, contents=settings.batch_contents)
+    plan.marks = options.quarantine is not None
     if bool(options.command) == bool(options.incident):
         raise LastgoodError("give an incident's id, or a command after --")
     if options.incident:
@@ -91,7 +92,7 @@ def _line(sample: FailingSample) -> str:
 def _lines(report: ScanReport) -> list[str]:
     lines = []
     for cause, count in sorted(report.counts.items(), key=lambda item: -item[1]):
-        lines.append(f"{words.plural(count, 'sample')}: {cause}")
+        lines.append(f"{plural(count, 'sample')}: {cause}")
         lines += map(_line, [sample for sample in report.samples if sample.cause == cause][:_LISTED_PER_CAUSE])
         if count > _LISTED_PER_CAUSE:
             lines.append(f"  and {count - _LISTED_PER_CAUSE} more; --json lists them")
@@ -111,12 +112,12 @@ def main(options: argparse.Namespace) -> int:
     report = _scan(options)
     for loader in report.loaders if options.quarantine else ():
         if loader.dataset:
-            notes = {
-                sample.position: ": ".join(filter(None, (sample.located.name, sample.cause)))
-                for sample in report.samples
-                if sample.loader == loader.loader and sample.located
-            }
-            quarantine_file.add(options.quarantine, loader.dataset, notes)
+            lines = [
+                quarantine_file.Line(one.position, ": ".join(filter(None, (one.located.name, one.cause))), one.mark)
+                for one in report.samples
+                if one.loader == loader.loader and one.located
+            ]
+            quarantine_file.add(options.quarantine, loader.dataset, lines)
     failed_to_run = not report.complete and not report.samples
     if options.json:
         print(documents.encode(report))

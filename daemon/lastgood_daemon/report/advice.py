@@ -5,6 +5,7 @@ from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Cause, Exit, Family, Origin, Phase
 from lastgood.records.positions import short_of_data
 from lastgood.records.steps import is_non_finite
+from lastgood.system.text import plural
 from lastgood_daemon.report import words
 
 _IGNORE_MARKERS = (255, -1, -100)
@@ -161,7 +162,7 @@ def _spread(incident: Incident) -> str | None:
 def _short_batch(incident: Incident) -> str | None:
     if not (short := incident.short_batch):
         return None
-    size = words.plural(short.size, "sample")
+    size = plural(short.size, "sample")
     if short.is_remainder:
         return f"The loader's last batch has only {size}. Pass drop_last=True to the DataLoader."
     return f"This batch has only {size}. Leave out such batches, or make the code handle them."

@@ -1,6 +1,7 @@
 """Says in words where each rank of a hung job stands."""
 
 from lastgood.records.positions import Position
+from lastgood.system.text import plural
 from lastgood_daemon.report import words
 
 _GROUPS_SHOWN = 4
@@ -27,9 +28,7 @@ def _clause(position: Position, ranks: list[int]) -> str:
         loaders = f"{who}'s loader" if is_one else f"the loaders of {who}"
         ended = f"{loaders} ended after {_batches(position.batches)}"
         return f"{ended} and {'it' if is_one else 'they'} {doing}" if doing else ended
-    done = (
-        f"fetched {_batches(position.batches)}" if position.batches else f"begun {words.plural(position.step, 'step')}"
-    )
+    done = f"fetched {_batches(position.batches)}" if position.batches else f"begun {plural(position.step, 'step')}"
     return f"{who} {'has' if is_one else 'have'} {done}" + (f" and {doing}" if doing else "")
 
 

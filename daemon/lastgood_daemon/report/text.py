@@ -11,7 +11,7 @@ from lastgood.records.drops import Drop
 from lastgood.records.incidents import Incident, ReplaySummary
 from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
 from lastgood.records.places import Site
-from lastgood.system.text import printable
+from lastgood.system.text import plural, printable
 from lastgood_daemon.report import hangs, words
 
 Row = tuple[str, str]
@@ -142,7 +142,7 @@ def _drop(drop: Drop, error: ErrorReport | None) -> Row:
     if drop.outcome == "stopped":
         told = error.message.removeprefix("lastgood stopped the run ") if error and error.at_gate else None
         return "stopped", told or f"before the update: {drop.cause}"
-    steps, cause = words.plural(drop.count, "step"), f"{'in each, ' * (drop.count > 1)}{drop.cause}"
+    steps, cause = plural(drop.count, "step"), f"{'in each, ' * (drop.count > 1)}{drop.cause}"
     if drop.outcome == "evaluation":
         return "guarded", f"{steps} outside training, so a metric is off: {cause}"
     return "dropped", f"the update of {steps}: {cause}"
@@ -203,7 +203,7 @@ def rows(incident: Incident) -> Iterator[Row]:
     yield from (("unknown", text) for text in incident.unknown)
     if (weights := incident.weights) and weights.state != "exact":
         stale = weights.stale_steps
-        yield "weights", f"{words.plural(stale, 'step')} stale" if stale else f"absent: {weights.note}"
+        yield "weights", f"{plural(stale, 'step')} stale" if stale else f"absent: {weights.note}"
     if incident.has_state and not incident.is_survived:
         doubt = (
             ", but it leads to this fault, so prefer an earlier checkpoint" if incident.origin == Origin.MODEL else ""

@@ -33,10 +33,6 @@ def ranks(numbers: list[int]) -> str:
     return f"rank{'s' if len(numbers) > 1 else ''} {ranges(numbers)}"
 
 
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def place(found: Place | None) -> str | None:
     return found.short if found else None
 

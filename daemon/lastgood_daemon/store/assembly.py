@@ -59,11 +59,15 @@ def _add_capture(writer: BundleWriter, capture: Bundle, failing_step: int | None
     return recording
 
 
-def blamed(incident: Incident) -> dict[int, str]:
-    """The samples for a quarantine file, each with its note. One that failed once, for no known reason, stays in."""
+def blamed(incident: Incident) -> list[quarantine_file.Line]:
+    """The samples for a quarantine file. One that failed once, for no known reason, stays in."""
     note = f"incident {incident.id}"
     samples = [sample for sample in incident.samples if sample.fails_again is not False or incident.made_by]
-    return {s.index: ": ".join(filter(None, (words.name_of(s), note))) for s in samples if s.index is not None}
+    return [
+        quarantine_file.Line(sample.index, ": ".join(filter(None, (words.name_of(sample), note))), sample.mark)
+        for sample in samples
+        if sample.index is not None
+    ]
 
 
 def _steps(serialised: list[bytes]) -> list[StepStatistics]:
@@ -87,8 +91,8 @@ def assemble(target: Path, incident: Incident, parts: Parts) -> Bundle:
             writer.add_document("gpu.json", parts.telemetry)
         if parts.output:
             writer.add("output.log", [parts.output.encode(errors="replace")])
-        if incident.dataset and (notes := blamed(incident)):
-            writer.add("quarantine.txt", [quarantine_file.entry(incident.dataset, notes).encode()])
+        if incident.dataset and (lines := blamed(incident)):
+            writer.add("quarantine.txt", [quarantine_file.entry(incident.dataset, lines).encode()])
         if incident.final:
             _add_page(writer, incident, recording)
         return writer.commit(target, incident, recording)

@@ -131,9 +131,9 @@ def deliver_orphans(settings: Settings, daemon: RemoteReader | None, post: Post,
 
 def quarantine(incidents: list[Incident], settings: Settings) -> None:
     for incident in incidents:
-        if incident.dataset and (notes := blamed(incident)):
+        if incident.dataset and (lines := blamed(incident)):
             path = settings.quarantine or state.quarantine(settings.state_dir, str(incident.job))
-            quarantine_file.add(path, incident.dataset, notes)
+            quarantine_file.add(path, incident.dataset, lines)
 
 
 def print_headline(headline: str) -> None:

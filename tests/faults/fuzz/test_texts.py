@@ -17,6 +17,7 @@ from lastgood.faults.table import OPS
 from lastgood.system import documents
 from lastgood_daemon.cli import explain
 from tests.spool.fuzzing import damaged_bytes, floods
+from tests.support.scripts import listed_in
 
 LOG = [
     *("Assertion `", "` failed.\n", "Assertion failed: ", "ATen/Loss.cu:1: f: block: [0,0,0], thread: [1,0,0] "),
@@ -67,19 +68,19 @@ def test_what_is_added_to_a_quarantine_file_is_read_back_beside_the_rest(fuzz, t
         data = text.decode(errors="replace").encode(draw(st.sampled_from(["utf-8", "utf-16"])))
         (path := tmp_path / "quarantine.txt").write_bytes(data[: len(data) - draw(st.integers(0, 1))])
         try:
-            before = quarantine_file.read(path)
+            before = listed_in(path)
         except LastgoodError as error:
             assert f"{path}, line" in str(error)
             return
-        quarantine_file.add(path, CELLS, {5: draw(st.text(max_size=8))})
-        assert quarantine_file.read(path) == before | {CELLS: before.get(CELLS, set()) | {5}}
+        quarantine_file.add(path, CELLS, [quarantine_file.Line(5, draw(st.text(max_size=8)))])
+        assert listed_in(path) == before | {CELLS: before.get(CELLS, set()) | {5}}
 
 
 @pytest.mark.parametrize("ending", ["# \x0c[Cells 16-ab]\n".encode("utf-16-le"), "# cut".encode("utf-16-le")[:-1]])
 def test_a_quarantine_file_that_ends_oddly(tmp_path, ending):
     (path := tmp_path / "quarantine.txt").write_bytes("[Words 9-cd]\n".encode("utf-16") + ending)
-    quarantine_file.add(path, CELLS, {5: ""})
-    assert quarantine_file.read(path) == {("Words", "9-cd"): set(), CELLS: {5}}
+    quarantine_file.add(path, CELLS, [quarantine_file.Line(5, "")])
+    assert listed_in(path) == {("Words", "9-cd"): set(), CELLS: {5}}
 
 
 @pytest.mark.faults
@@ -87,12 +88,12 @@ def test_a_quarantine_file_that_ends_oddly(tmp_path, ending):
 def test_a_quarantine_file_of_tiny_entries(capped, tmp_path, unit, listed):
     (path := tmp_path / "quarantine.txt").write_bytes(b"[Cells 16-ab]\n" + unit * ((16 << 20) // len(unit)))
     with capped():
-        assert quarantine_file.read(path) == {CELLS: listed}
+        assert listed_in(path) == {CELLS: listed}
 
 
 def test_a_quarantine_file_that_never_ends(capped):
     with capped(), pytest.raises(LastgoodError, match="over the limit of 64 MiB"):
-        quarantine_file.read(Path("/dev/zero"))
+        listed_in(Path("/dev/zero"))
 
 
 def test_a_quarantine_file_is_left_whole_when_the_disk_fills(tmp_path):
@@ -102,7 +103,7 @@ def test_a_quarantine_file_is_left_whole_when_the_disk_fills(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 5, limits[1]))
     try:
         with pytest.raises(OSError, match="File too large"):
-            quarantine_file.add(path, CELLS, {123: ""})
+            quarantine_file.add(path, CELLS, [quarantine_file.Line(123, "")])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_text() == "[Words 9-cd]\n1\n"

@@ -53,6 +53,8 @@ class Confirmer:
         self.state, self._policy = state, policy
         self._is_dropped = False  # the open step's update
         self._waiting: deque[Measures] = deque()
+        self._dropped_update = -1  # the newest
+        self._undecided: Measures | None = None  # its gradient is not finite, and the gate has yet to see it
 
     def post(self, measures: Measures) -> None:
         self._spool.values.post(measures.entry.number, bool(measures.on_device))
@@ -88,6 +90,9 @@ class Confirmer:
             fault, guard = fault or NonFinite.GRADIENT, 0
         if measures.exchanged:
             fault = self._trace(measures, measures.exchanged, values, fault)
+        if measures.has_passed_gate:  # so the script has cleaned any gradient that was not finite
+            fault = None if fault == NonFinite.GRADIENT else fault
+            self._hold(None)
         self._window.confirm(measures.entry, not (fault or guard or "mended" in values))
         for name, (message, place) in measures.checks.items():
             if values.get(name) == 0:
@@ -101,6 +106,9 @@ class Confirmer:
                 self.health.note_good_step()
                 self._screening.trained_well(measures.entry)
             return
+        may_be_cleaned = fault == NonFinite.GRADIENT and not (guard or measures.is_left_to_script)
+        if self._policy != "record" and may_be_cleaned and measures.update > self._dropped_update:
+            return self._hold(self._undecided or measures)
         self._fault = guard or causes.of_non_finite(fault)
         is_gated = self._policy == "stop" or (self._policy == "skip" and not measures.is_left_to_script)
         if guard or (is_gated and fault != NonFinite.OVERFLOW):
@@ -108,6 +116,9 @@ class Confirmer:
         elif first := self.health.note(number, time.monotonic(), trained="gradient_norm" in values):
             warn_once("non-finite", f"step {number} is not finite ({fault}); keeping the evidence")
             self._freeze(first, fault, self._state_before(number) if "gradient_norm" in values else None)
+
+    def _hold(self, measures: Measures | None) -> None:
+        self._undecided, self._window.pinned = measures, measures.entry if measures else None
 
     def _trace(
         self, measures: Measures, exchanged: Exchanged, values: dict[str, float], fault: NonFinite | None
@@ -157,9 +168,13 @@ class Confirmer:
         return fault
 
     def update_dropped(self, verdict: Verdict, update: int) -> None:
-        self._is_dropped = True
+        self._is_dropped, self._dropped_update = True, update
         if not verdict.is_own:
             self._drops.excuse(update, verdict.code)
+        if (first_bad := self._undecided) and first_bad.entry in self._window.entries:
+            self._fault = causes.GRADIENT
+            self._note_drop(first_bad, NonFinite.GRADIENT, has_backward=True)
+        self._hold(None)
 
     def stopping(self, verdict: Verdict, since_update: int) -> None:
         self._fault, self._is_dropped = 0, False

@@ -37,6 +37,7 @@ class Measures:
         self.checks: dict[str, Check] = {}
         self.update = 0  # the same for the steps behind one optimizer step
         self.feeds_update = True
+        self.has_passed_gate = False  # its update was let through
         self.is_left_to_script = False  # it skipped the step or ended in it, so the gate has had no say
         self.error: ErrorReport | None = None  # that the script was spared
         self.exchanged: Exchanged | None = None  # with other ranks
@@ -88,8 +89,11 @@ class Measures:
         local = local.detach()
         if self.device.holds(local) or local.is_cpu:
             reduce: Any = torch.aminmax if self.device.holds(local) else statistics.host_range
-            for part, value in zip(RANGE_PARTS, reduce(local), strict=False):
-                self.put(f"{part}:{name[:MAX_NAME]}", value)
+            self.put_bounds(name, reduce(local))
+
+    def put_bounds(self, name: str, bounds: Sequence[Tensor | float]) -> None:
+        for part, value in zip(RANGE_PARTS, bounds, strict=False):
+            self.put(f"{part}:{name[:MAX_NAME]}", value)
 
     def put_check(self, condition: Tensor | bool, check: Check) -> None:
         name = f"check:{len(self.checks)}"

@@ -1,9 +1,12 @@
-"""What `--on-fault skip` or `stop` protects, in words: in this job, and for `lastgood doctor` with this torch."""
+"""What `--on-fault skip` or `stop` protects with this torch and in this job, and what it has left out, in words."""
+
+from typing import NamedTuple
 
 import torch
 
 from lastgood.guards import kernels
 from lastgood.guards.agreement import Peers, place_in_job
+from lastgood.system.text import plural
 
 _NO_GUARDS = f"device-side asserts beyond the limits of a batch, since torch {torch.__version__} has no get_kernel"
 
@@ -33,3 +36,20 @@ def describe(policy: str, peers: Peers | None, *, has_loader: bool, has_optimize
         missing.append("errors while loading, since no DataLoader with indices is used")
     text = f"--on-fault {policy} covers {', '.join(covered) or 'nothing'}"
     return f"{text}. It does not cover {'; '.join(missing)}" if missing else text
+
+
+class Counts(NamedTuple):
+    samples: int  # different ones
+    skips: int
+    quarantined: int
+    updates: int
+
+
+def summary(counts: Counts, rank: int, world_size: int) -> str:
+    again = f" ({counts.skips} times in all)" if counts.skips > counts.samples else ""
+    parts = {
+        f"skipped {plural(counts.samples, 'sample')}{again}": counts.samples,
+        f"left out {plural(counts.quarantined, 'quarantined sample')}": counts.quarantined,
+        f"dropped {plural(counts.updates, 'update')}": counts.updates,
+    }
+    return f"{'this run' if world_size == 1 else f'rank {rank}'} {', '.join(filter(parts.get, parts))}"

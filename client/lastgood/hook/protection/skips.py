@@ -1,135 +1,107 @@
-"""Samples that a run leaves out: it counts, reports and quarantines them, and applies a quarantine file."""
+"""Samples that a run leaves out: it counts and reports them, and lists them in a quarantine file."""
 
-import itertools
-import operator
 import os
 import sys
-import weakref
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy
-import torch
-from torch.utils.data import IterableDataset
-
 from lastgood import quarantine_file, state
-from lastgood.batches import naming, quarantine
-from lastgood.batches.sources import Pass, length_of
+from lastgood.batches import marks, naming, quarantine
+from lastgood.batches.script_namers import ScriptNamers
+from lastgood.batches.sources import Pass
 from lastgood.errors import BadBatchError, LastgoodError
+from lastgood.guards.rebuild import still_bad
+from lastgood.hook.protection.training import Training
 from lastgood.records.kinds import Family
 from lastgood.records.spool import Notice
 from lastgood.redaction.redactor import Redactor
 from lastgood.settings import Settings
-from lastgood.system.warnings import warn_once, write_line
+from lastgood.system.warnings import write_line
 
 MAX_NAMED, _NAMES_SHOWN = 64, 3
+_SECOND_TRY_SECONDS = 60.0
 
 
 class Skip(NamedTuple):
-    source: str
-    loader: Any
+    pass_: Pass
     samples: list[int]  # none in a stream
     cause: str
     family: Family
+    beside: list[int] | None = None  # for an error in the loader: the good samples of its batch, if any
+    is_transient: bool = False  # by its kind, as a broken connection is
+
+
+class _Doubtful(NamedTuple):
+    """Samples that have failed to load once. The file server may only have been away."""
+
+    skip: Skip
+    loader: Any
+    due: float
 
 
 class Skips:
-    def __init__(self, settings: Settings, namers: naming.Namers) -> None:
+    def __init__(self, settings: Settings, namers: ScriptNamers, training: Training) -> None:
         self.job = settings.job or "unnamed"
         self.tell: Callable[[Notice], None] = lambda _: None
+        self.training = training
+        self.count = 0
+        self.different: set[tuple[str, int]] = set()
         self._settings = settings
         self._namer = naming.Namer(namers, settings.batch_contents)
-        self._different: set[tuple[str, int]] = set()
-        self._count = 0
+        self._doubtful: list[_Doubtful] = []
 
     def has(self, source: str, sample: int) -> bool:
-        return (source, sample) in self._different
+        return (source, sample) in self.different
+
+    def hide(self, text: str) -> str:
+        return Redactor(sys.argv, os.environ, enabled=not self._settings.keep_secrets).text(text)
 
     def add(self, skip: Skip, notice: Notice) -> None:
         """Raises BadBatchError once they are over the budget."""
-        self._count = notice.skipped_so_far = self._count + notice.skipped
-        known = len(self._different)
-        self._different |= {
-            (skip.source, key) for key in skip.samples or range(-self._count, notice.skipped - self._count)
-        }
+        self.count = notice.skipped_so_far = self.count + notice.skipped
+        known, source = len(self.different), skip.pass_.source.key
+        self.different |= {(source, key) for key in skip.samples or range(-self.count, notice.skipped - self.count)}
         self.tell(notice)
-        if len(self._different) > known:  # each epoch meets the same samples again
-            write_line(f"skipped in {notice.message}{self._quarantine(skip) if skip.samples else ''}")
-        if len(self._different) > self._settings.skip_budget:
-            budget = f"{len(self._different)} different samples, over the budget of {self._settings.skip_budget:g}"
+        if len(self.different) > known:  # each epoch meets the same samples again
+            write_line(f"skipped in {notice.message}{self._name_and_list(skip) if skip.samples else ''}")
+        if len(self.different) > self._settings.skip_budget:
+            budget = f"{len(self.different)} different samples, over the budget of {self._settings.skip_budget:g}"
             raise BadBatchError(
                 f"lastgood stopped the run after skipping {budget}. The last: {notice.message}", skip.family
             )
 
-    def _quarantine(self, skip: Skip) -> str:
-        dataset = skip.loader.dataset
+    def _name_and_list(self, skip: Skip) -> str:
+        loader = skip.pass_.loader()
+        names = {index: self._name(loader.dataset, index) for index in skip.samples[:_NAMES_SHOWN]}
+        shown = "".join(f"; {index} is {name}" for index, name in names.items() if name)
+        if skip.beside is None:
+            return f"{shown}; {self._list(loader.dataset, skip.samples, skip.cause)}"
+        if not skip.is_transient:
+            self._doubtful.append(_Doubtful(skip, loader, time.monotonic() + _SECOND_TRY_SECONDS))
+        return shown
+
+    def try_again(self, *, is_last_chance: bool = False) -> None:
+        """Lists the samples that still do not load, a minute after their error or once their pass is over."""
+        waiting, self._doubtful = self._doubtful, []
+        for doubtful in waiting:
+            skip, loader = doubtful.skip, doubtful.loader
+            if not (is_last_chance or skip.pass_.is_over or time.monotonic() > doubtful.due):
+                self._doubtful.append(doubtful)
+            elif bad := still_bad(loader, skip.samples, skip.beside or []):
+                listed = self._list(loader.dataset, bad, skip.cause)
+                write_line(f"samples {bad[:MAX_NAMED]} failed again at a later try; {listed}")
+
+    def _name(self, dataset: Any, index: int) -> str:
+        return self.hide(self._namer.name(dataset, index) or "")
+
+    def _list(self, dataset: Any, samples: list[int], cause: str) -> str:
         path = self._settings.quarantine or state.quarantine(self._settings.state_dir, self.job)
-        hide = Redactor(sys.argv, os.environ, enabled=not self._settings.keep_secrets).text
-        names = {index: hide(self._namer.name(dataset, index) or "") for index in skip.samples[:MAX_NAMED]}
-        notes = {index: ": ".join(filter(None, (names.get(index), hide(skip.cause)))) for index in skip.samples}
-        shown = "".join(f"; {index} is {name}" for index, name in list(names.items())[:_NAMES_SHOWN] if name)
+        names = {index: self._name(dataset, index) for index in samples[:MAX_NAMED]}
+        notes = {index: ": ".join(filter(None, (names.get(index), self.hide(cause)))) for index in samples}
+        lines = [quarantine_file.Line(index, note, marks.mark_of(dataset, index)) for index, note in notes.items()]
         try:
-            quarantine_file.add(path, quarantine.identify(dataset), notes)
+            quarantine_file.add(path, quarantine.identify(dataset), lines)
         except (OSError, LastgoodError) as error:
-            return f"{shown}; cannot add to {path}: {error}"
-        return f"{shown}; listed in {path}"
-
-
-@dataclass
-class _Listing:
-    """The quarantine as it applies to one pass."""
-
-    listed: set[int]
-    size: int  # of the dataset
-    is_batched: bool
-    _good: list[Any] = field(default_factory=list)  # of the newest batch that had any
-
-    def _has(self, key: Any) -> bool:
-        try:
-            return operator.index(key) in self.listed
-        except TypeError:
-            kind = type(key).__name__
-            warn_once("quarantine", f"the quarantine cannot be applied to a sampler's keys of type {kind}", kind)
-            return False
-
-    def replace(self, keys: list[Any], salt: int) -> list[Any]:
-        """With others that the sampler has drawn, since it may keep to a split of the dataset, or to one shape."""
-        self._good = [key for key in keys if not self._has(key)] or self._good
-        others = itertools.cycle(self._good or [quarantine.substitute(0, self.size, self.listed, salt)])
-        return [next(others) if self._has(key) else key for key in keys]
-
-
-class Quarantine:
-    def __init__(self, settings: Settings) -> None:
-        self._path = settings.quarantine
-        self._sections: quarantine_file.Sections | None = None
-        self._of_pass: weakref.WeakKeyDictionary[Pass, _Listing] = weakref.WeakKeyDictionary()
-
-    def apply_to(self, pass_: Pass, loader: Any) -> None:
-        dataset = loader.dataset
-        if self._path is None or isinstance(dataset, IterableDataset) or not (size := length_of(dataset)):
-            return
-        if self._sections is None:
-            self._sections = quarantine_file.read(self._path)
-        kind, fingerprint = key = quarantine.identify(dataset)
-        if found := self._sections.get(key):
-            warn_once("quarantine", f"leaving out {len(found)} quarantined samples of {kind}", about=key)
-            self._of_pass[pass_], pass_.edits_indices = _Listing(found, size, loader.batch_sampler is not None), True
-        elif stale := [other for other, listed in self._sections.items() if other[0] == kind and listed]:
-            was = f"its list is for {stale[0][1]}, and this one is {fingerprint}"
-            warn_once(
-                "quarantine",
-                f"the quarantine is not applied to this {kind}, which has changed or is another split: {was}",
-                about=key,
-            )
-
-    def without_listed(self, pass_: Pass, drawn: Any) -> Any:
-        """What a sampler has drawn: one index or several. Without a batch sampler, a tuple is the dataset's own key."""
-        listing = self._of_pass[pass_]
-        if isinstance(drawn, numpy.ndarray | torch.Tensor) and drawn.ndim == 1:
-            others = listing.replace(drawn.tolist(), pass_.number)
-            return drawn.new_tensor(others) if isinstance(drawn, torch.Tensor) else numpy.array(others, drawn.dtype)
-        if listing.is_batched or isinstance(drawn, list):
-            return listing.replace(list(drawn), pass_.number)
-        return listing.replace([drawn], pass_.number)[0]
+            return f"cannot add to {path}: {error}"
+        return f"listed in {path}"

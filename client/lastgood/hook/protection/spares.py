@@ -1,22 +1,22 @@
-"""Each model's previous inputs. After an exception they give the script an output to finish the dropped step with."""
+"""Copies of inputs that each model has taken well. After an exception they let the script finish the dropped step."""
 
 import weakref
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lastgood.batches import rows
 from lastgood.batches.structure import tensors_in
 from lastgood.guards.agreement import place_in_job
 from lastgood.intercept.events import ForwardFailed
 from lastgood.tensors.torch_private import is_sharded
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-_MAX_BYTES = 256 << 20
-
-
-def _rows(inputs: Inputs) -> Any:
-    return next((tensor.shape[:1] for tensor in tensors_in(inputs)), None)
+Form = tuple[bool, Any]  # the model's mode and the number of rows, since the script may compare them with its labels
+_MAX_BYTES = 256 << 20  # for each model
+_MAX_FORMS = 4
 
 
 def _may_call_twice(failed: ForwardFailed) -> bool:
@@ -28,21 +28,40 @@ def _may_call_twice(failed: ForwardFailed) -> bool:
     return not (talks or any(map(is_sharded, failed.module.parameters())))
 
 
+def _copy(inputs: Inputs) -> Inputs:
+    with torch.inference_mode(False):
+        return rows.rebuild(inputs, lambda _, part: part.clone() if isinstance(part, torch.Tensor) else rows.KEEP)
+
+
+@dataclass
+class _OfModel:
+    kept: dict[Form, Inputs] = field(default_factory=dict)
+    size: int = 0
+    running: Form | None = None  # of the newest call, unless its inputs are of no use again
+    is_new: bool = False  # that call's inputs were kept, and it has yet to show that they are good
+
+
 class Spares:
     def __init__(self) -> None:
-        self._newest: weakref.WeakKeyDictionary[torch.nn.Module, dict[bool, list[Inputs]]] = weakref.WeakKeyDictionary()
+        self._of_model: weakref.WeakKeyDictionary[torch.nn.Module, _OfModel] = weakref.WeakKeyDictionary()
 
     def keep(self, module: torch.nn.Module, inputs: Inputs) -> None:
-        """Not those with an autograd graph, which could not be used again, or large ones, such as a decoder's cache."""
-        tensors, by_mode = list(tensors_in(inputs)), self._newest.setdefault(module, {})
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        is_kept = size <= _MAX_BYTES and not any(tensor.requires_grad for tensor in tensors)
-        by_mode[module.training] = [*by_mode.get(module.training, [])[-1:], inputs] if is_kept else []
+        """The first of each form. Not those with an autograd graph, or large ones, such as a decoder's cache."""
+        tensors, own = list(tensors_in(inputs)), self._of_model.setdefault(module, _OfModel())
+        own.running, own.is_new = None, False
+        if tensors and not any(tensor.requires_grad for tensor in tensors):
+            own.running = form = module.training, tensors[0].shape[:1]
+            if form not in own.kept and len(own.kept) < _MAX_FORMS:
+                size = own.size + sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+                if size <= _MAX_BYTES:
+                    own.kept[form], own.size, own.is_new = _copy(inputs), size, True
+
+    def forget_failed(self, module: torch.nn.Module) -> None:
+        if (own := self._of_model.get(module)) and own.running and own.is_new:
+            del own.kept[own.running]
+            own.running = None
 
     def take(self, failed: ForwardFailed) -> Inputs | None:
-        """Only with as many rows as the failed ones, since the script may compare the output with its labels."""
-        kept = self._newest.get(failed.module, {}).get(failed.module.training, [])
-        if len(kept) < 2 or _rows(kept[0]) != _rows(kept[1]) or not _may_call_twice(failed):
-            return None
-        kept.pop()
-        return kept[0]
+        own = self._of_model.get(failed.module)
+        kept = own.kept.get(own.running) if own and own.running else None
+        return _copy(kept) if kept and _may_call_twice(failed) else None

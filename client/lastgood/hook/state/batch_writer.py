@@ -36,7 +36,7 @@ class Written:
     fields: list[FieldStatistics] = field(default_factory=list)
     problem: str | None = None
     screened: tuple[int, list[Breach]] | None = None  # by a worker, with the revision of the limits
-    on_device: dict[str, torch.Tensor] = field(default_factory=dict)  # fields to measure once their step begins
+    on_device: dict[str, Sequence[torch.Tensor]] = field(default_factory=dict)  # each such field's range, if any
 
 
 class Lag(NamedTuple):
@@ -112,7 +112,7 @@ def _add_tensors(parts: Parts, where: Destination, body: _Body, written: Written
             if on_host and statistics.has_range(tensor):
                 measured.min, measured.max, measured.non_finite = statistics.host_range(tensor)
             elif lagging:
-                written.on_device[measured.name] = tensor
+                written.on_device[measured.name] = torch.aminmax(tensor) if statistics.has_range(tensor) else ()
         if not where.contents:
             entry.left_out = "batch contents are switched off"
         elif path in too_large:

@@ -3,8 +3,10 @@
 import hashlib
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,8 @@ from lastgood.system import locks
 from lastgood.tensors import sharding
 from lastgood.tensors.contents import as_tensor
 from lastgood.tensors.torch_private import is_sharded, local_part
+
+_WRITING_SHARE = 0.8  # of the time allowed; the rest is for the disk to take what was written
 
 BufferOf = Callable[[str, torch.Tensor], torch.Tensor]
 
@@ -77,7 +81,7 @@ class ExactState:
         """None once an update has changed it."""
         if not (self._newest and self._newest.step == step):
             is_intact = self._updated_in < step and self.sees_updates
-            self._newest = self._save(step, identity) if is_intact else None
+            self._newest = self._save_in_time(step, identity) if is_intact else None
         return self._newest
 
     def shards_for_peer(self, step: int, identity: Identity) -> SavedShards | None:
@@ -94,7 +98,7 @@ class ExactState:
         buffer_of = self._buffer_of
         return {w.name: buffer_of(w.name, w.tensor) if buffer_of and w.is_buffer else w.tensor for w in weights}
 
-    def _save_shards(self, step: int, identity: Identity) -> SavedShards | None:
+    def _save_shards(self, step: int, identity: Identity, deadline: float) -> SavedShards | None:
         if not (shards := sharding.shards_of(self._models.roots())):
             return None
         node = shard_files.node_folder(self._settings.state_dir, identity.attempt, self._updates)
@@ -112,7 +116,7 @@ class ExactState:
             )
             node.mkdir(parents=True, exist_ok=True, mode=0o700)
             room = streaming.room_in(node, self._settings) // local_ranks()
-            write_shards(node, header, shards, self._values_of(weights), room)
+            write_shards(node, header, shards, self._values_of(weights), room, deadline)
         self._shards = SavedShards(
             folder=str(node),
             step=step,
@@ -123,13 +127,29 @@ class ExactState:
         )
         return self._shards
 
-    def _save(self, step: int, identity: Identity) -> SavedState:
+    def _save_in_time(self, step: int, identity: Identity) -> SavedState:
+        """A write to a file server can block for any time, so a thread does it. It reads nothing past the deadline."""
+        seconds, done = streaming.time_allowed(), Future[SavedState]()
+        deadline = time.monotonic() + seconds * _WRITING_SHARE
+
+        def save() -> None:
+            try:
+                done.set_result(self._save(step, identity, deadline))
+            except Exception as error:
+                done.set_exception(error)
+
+        threading.Thread(target=save, name="lastgood-state", daemon=True).start()
+        if not wait([done], seconds).done:
+            return SavedState(step=step, folder=None, has_clean_buffers=False, problem=streaming.TOO_SLOW)
+        return done.result()
+
+    def _save(self, step: int, identity: Identity, deadline: float) -> SavedState:
         saved = SavedState(step=step, folder=None, has_clean_buffers=self._buffer_of is not None)
         if self._is_sharded():
             saved.problem = "they are sharded over the ranks"
             try:
                 state.saved_states(self._settings.state_dir).mkdir(parents=True, exist_ok=True, mode=0o700)
-                saved.shards = self._save_shards(step, identity)
+                saved.shards = self._save_shards(step, identity, deadline)
                 saved.folder = saved.shards.folder if saved.shards else None
             except Exception as error:  # FSDP's private parts may have changed, and the batch matters more
                 why = getattr(error, "strerror", None) or str(error)[:200]
@@ -140,14 +160,13 @@ class ExactState:
         owner = f"{identity.attempt}/{self._updates}" if is_replica else f"{identity.pid}/{time.time()}"
         folder = state.saved_states(self._settings.state_dir) / hashlib.sha256(owner.encode()).hexdigest()[:16]
         try:
-            saved.problem, saved.folder = self._write_once(folder), str(folder)
+            saved.problem, saved.folder = self._write_once(folder, deadline), str(folder)
         except (OSError, LastgoodError) as error:
             saved.problem = getattr(error, "strerror", None) or str(error)
         return saved
 
-    def _write_once(self, folder: Path) -> str | None:
+    def _write_once(self, folder: Path, deadline: float) -> str | None:
         """The first of a node's replicas writes, and the others find it there."""
-        deadline = time.monotonic() + streaming.SECONDS
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         while (lock := locks.acquire(folder.parent / state.CAPTURE_LOCK)) is None:
             if time.monotonic() > deadline:

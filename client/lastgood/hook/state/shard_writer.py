@@ -18,7 +18,7 @@ from lastgood.tensors.sharding import Shard
 
 
 def write_shards(
-    node: Path, header: ShardsHeader, shards: list[Shard], whole: dict[str, torch.Tensor], room: int
+    node: Path, header: ShardsHeader, shards: list[Shard], whole: dict[str, torch.Tensor], room: int, deadline: float
 ) -> None:
     """`header` lists the tensors in `whole`, which are not sharded. Raises OSError or LastgoodError."""
     values = {shard.name: held for shard in shards if (held := shard.values) is not None}
@@ -33,7 +33,6 @@ def write_shards(
         target, path = shard_files.rank_folder(node, header.rank), shard_files.path_of(header.rank)
         shutil.rmtree(target, ignore_errors=True)
         with BundleWriter(node) as writer:
-            deadline = time.monotonic() + streaming.SECONDS
             streaming.add_tensors(writer, path, [*header.shards, *header.tensors], values | whole, deadline)
             writer.add_document(f"{path}.json", header)
             writer.commit(target, {"id": new_id(time.time())}, None)

@@ -1,5 +1,6 @@
 """Streams live tensors into a bundle, piece by piece, so that the host never holds a copy of them all."""
 
+import math
 import shutil
 import time
 from collections.abc import Iterator
@@ -14,16 +15,26 @@ from lastgood.errors import LastgoodError
 from lastgood.records.batches import WeightEntry
 from lastgood.settings import Settings
 from lastgood.tensors.contents import as_bytes, dtype_name
+from lastgood.tensors.torch_private import shortest_timeout
 
-SECONDS = 240  # the other ranks wait meanwhile, and NCCL gives up after 10 minutes
+_MAX_SECONDS = 240
+_SHARE_OF_TIMEOUT = 1 / 3  # the other ranks wait meanwhile, and the rest of the step must fit too
 _PIECE_BYTES = 16 << 20
 _COPIES = 3  # the daemon is sent one, and the disk must not be left full
+
+
+TOO_SLOW = "writing took longer than the other ranks could be kept waiting"
+
+
+def time_allowed() -> float:
+    """In seconds, for all that a rank writes at one fault."""
+    return min(_MAX_SECONDS, (shortest_timeout() or math.inf) * _SHARE_OF_TIMEOUT)
 
 
 def _pieces(tensor: torch.Tensor, deadline: float) -> Iterator[Any]:
     if tensor.nbytes <= _PIECE_BYTES:
         if time.monotonic() > deadline:
-            raise LastgoodError(f"writing took over {SECONDS} s")
+            raise LastgoodError(TOO_SLOW)
         yield as_bytes(tensor.detach().cpu())
     else:
         rows = _PIECE_BYTES * len(tensor) // tensor.nbytes

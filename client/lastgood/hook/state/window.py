@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,7 @@ class Stored:
 
     record: FetchRecord
     size: int
-    on_device: dict[str, Tensor]  # fields to measure once their step begins
+    on_device: dict[str, Sequence[Tensor]]  # ranges to note once their step begins
     number: int = 0  # in the ring of fetches
     followed: FollowedBatch | None = None  # while limits are learned from it
     odd_fields: tuple[LoaderLimits, list[str]] | None = None  # with NaN or inf, and where to note that this did no harm
@@ -44,6 +45,7 @@ class Window:
         self.kept: dict[str, Stored] = {}  # last good batches that have left `entries`
         self.live: set[Stored] = set()
         self.bytes = 0
+        self.pinned: Entry | None = None  # it may yet be evidence, so nothing goes while there is room
         self.files = MappedFiles(str(spool))
         self._spool = spool
         self._last_good: dict[str, Stored] = {}
@@ -70,7 +72,7 @@ class Window:
     def trim(self, budget: int) -> None:
         while len(self.entries) > MIN_STEPS:
             finished = self.entries[MIN_STEPS - 1].good is not None
-            plenty = len(self.entries) > USUAL_STEPS or self.bytes > _USUAL_BYTES
+            plenty = (len(self.entries) > USUAL_STEPS or self.bytes > _USUAL_BYTES) and self.pinned is None
             if not ((finished and plenty) or self.bytes > budget or len(self.entries) > MAX_STEPS):
                 return
             for stored in self.entries.popleft().batches:

@@ -1,12 +1,12 @@
 """Finds the samples for which a dataset or a collate function raises. No step has to run for that."""
 
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
-from lastgood.batches import naming, quarantine, refetch
+from lastgood.batches import marks, naming, quarantine, refetch
+from lastgood.batches.copying import copy_of
 from lastgood.intercept.events import Start
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import Diagnosis, Sample, SampleName
@@ -83,7 +83,7 @@ class LoaderInquiry:
 
     def _collate(self, samples: list[Any]) -> Any:
         with refetch.as_in_loader(self._states):
-            return self._loader.collate_fn(refetch.copies(samples) if self._is_batched else copy.deepcopy(samples[0]))
+            return self._loader.collate_fn(refetch.copies(samples) if self._is_batched else copy_of(samples[0]))
 
     def _fails(self, work: Callable[..., Any], *arguments: Any) -> bool | None:
         """None for an error that is not the job's."""
@@ -168,6 +168,7 @@ class LoaderInquiry:
                 sample = Sample(**fields_of(namer.describe(dataset, index), SampleName), row=row, fails_again=again)
                 if again:
                     sample.bad_file = search.at_once(bad_files.find(check, dataset, index, next(iter(good))))
+                sample.mark = marks.mark_of(dataset, index)
                 found.samples.append(sample)
         if not found.samples:
             return claims.withhold(found, Claim.SAMPLE, "other samples fail too under the same random draw")

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from lastgood.batches import datasets, naming, quarantine
+from lastgood.batches import datasets, marks, naming, quarantine
+from lastgood.batches.script_namers import ScriptNamers
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import BadOperand, DatasetFacts, Diagnosis, Sample, ValueSummary
 from lastgood.records.kinds import Claim, Family, Phase
@@ -141,9 +142,11 @@ class SampleInquiry:
         try:
             for position, sample in enumerate(found.samples):
                 assert sample.index is not None
-                namers, may_fetch = self._player.tracker.namers if gives_it else {}, position < _MAX_TRACED_SAMPLES
+                namers = self._player.tracker.namers if gives_it else ScriptNamers()
+                may_fetch = position < _MAX_TRACED_SAMPLES
                 name = naming.Namer(namers, self._may_quote, gives_it and may_fetch).describe(dataset, sample.index)
                 sample.name, sample.through = name.name, name.through
+                sample.mark = marks.mark_of(dataset, sample.index) if gives_it else ""
             seen = "gives the failing sample at that index" if gives_it else "lists its samples as the job's did"
             claims.support(found, Claim.NAME, f"the replay's dataset {seen}")
             found.dataset = quarantine.identify(dataset)

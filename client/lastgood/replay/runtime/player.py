@@ -1,6 +1,5 @@
 """Feeds recorded steps to the script, each with its own weights, learning rate and RNG state."""
 
-import copy
 import functools
 import itertools
 import math
@@ -13,6 +12,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
 
+from lastgood.batches.copying import copy_of
 from lastgood.batches.refetch import loading
 from lastgood.batches.sources import Fetch, Pass, length_of
 from lastgood.intercept import cells, events
@@ -57,11 +57,6 @@ class Delivery(Generic[Test]):
 
 
 Supply = Iterator[tuple[Any, Delivery[Test]]]
-
-
-def _copy_of(batch: Any) -> Any:
-    with torch.inference_mode(False):  # the script may change its batch in place
-        return copy.deepcopy(batch)
 
 
 class Player(Generic[Test]):
@@ -135,7 +130,7 @@ class Player(Generic[Test]):
         if good := self.batches.good(key):
             yield self.batches.load(good, loader, start), Delivery()
             batch = self.batches.load(good, loader, start)
-            yield from ((_copy_of(batch), Delivery()) for _ in itertools.count())
+            yield from ((copy_of(batch), Delivery()) for _ in itertools.count())  # the script may change it in place
         else:
             yield from ((batch, Delivery()) for batch in start())
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lastgood.batches import quarantine
+from lastgood.batches import marks, quarantine
 from lastgood.batches.naming import Namer
 from lastgood.records.codec import fields_of
 from lastgood.records.scans import FailingSample, InDataset, LoaderScan
@@ -18,7 +18,7 @@ class FailingSamples:
     ) -> None:
         self.scan, self._before_adding = scan, before_adding
         self._dataset, self._namer, self._is_stream = dataset, namer, is_stream
-        self.may_quote = namer.may_quote
+        self.may_quote, self.adds_marks = namer.may_quote, False
         scan.dataset = None if is_stream else quarantine.identify(dataset)
         self._seen = {sample.position for sample in scan.samples}
 
@@ -43,4 +43,5 @@ class FailingSamples:
                 self._namer.may_fetch = len(self._seen) <= _MAX_FETCHED_FOR_NAMES
                 name = self._namer.describe(self._dataset, sample.position)
                 sample.index, sample.located = name.index, InDataset(**fields_of(name, InDataset))
+                sample.mark = marks.mark_of(self._dataset, sample.position) if self.adds_marks else ""
             self.scan.samples.append(sample)

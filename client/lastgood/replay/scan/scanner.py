@@ -15,6 +15,7 @@ from lastgood.batches import datasets, naming, refetch
 from lastgood.batches.sources import Pass, length_of, loader_key
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
+from lastgood.guards.handlers import is_caught
 from lastgood.guards.learning import LEARNING_STEPS, FollowedBatch, Learning
 from lastgood.guards.preconditions import Violation
 from lastgood.intercept import events
@@ -35,7 +36,6 @@ from lastgood.replay.runtime.schedule import DueBatch
 from lastgood.replay.scan import chunks
 from lastgood.replay.scan.failing_samples import FailingSamples
 from lastgood.replay.scan.sweeps import BatchesToTry, Sweep
-from lastgood.system.handlers import is_caught
 from lastgood.tensors.torch_private import DisableTorchDispatch
 
 _IDLE_STEPS, _IDLE_SECONDS = 2000, 60  # spent on loaders that are done, while another may still come
@@ -176,6 +176,7 @@ class Scanner(Player[BatchTest]):
         namer = naming.Namer(self.tracker.namers, self.plan.contents)
         is_stream = chunks.is_stream(loader)
         failing = FailingSamples(scan, loader.dataset, namer, is_stream, self._stop_if_download_failed)
+        failing.adds_marks = self.plan.marks
         size = None if is_stream else length_of(loader.dataset)
         sweep = Sweep(loader, failing, self.plan.draws, lambda draw, done: self._show(loader, draw, done, size))
         donor, scan.size = None, size

@@ -1,12 +1,12 @@
 """The two ways through a dataset: checking batches against limits, and stepping on them under the guard."""
 
-import copy
 import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lastgood.batches import refetch, rows
+from lastgood.batches.copying import copy_of
 from lastgood.batches.sources import keeps_order
 from lastgood.batches.structure import take_apart
 from lastgood.guards.limits import Breach, Limit, screen
@@ -144,7 +144,7 @@ class Sweep:
             return chunks.collate(self.loader, refetch.copies(mixed))
         if left_out := [row for row in range(size) if row not in kept]:
             return rows.mix(chunk.batch, size, chunk.batch, dict.fromkeys(left_out, kept[0]))
-        return copy.deepcopy(chunk.batch)
+        return copy_of(chunk.batch)
 
     def _search(self, chunk: Chunk, unknown: list[int], donor: Chunk | None, draw: int) -> BatchesToTry:
         faults: dict[int, Fault] = {}
