@@ -106,7 +106,5 @@ def _tell(key: tuple[str, str], applied: int, others: list[int]) -> None:
         warn_once("quarantine", f"leaving out {applied} quarantined samples of {key[0]}", about=key)
     if others:
         which = f"{len(others)} of its entries for {key[0]}, such as {others[0]}"
-        why = (
-            "it cannot be shown that they still stand for the listed samples, which may have moved or been mended"
-        )
+        why = "it cannot be shown that they still stand for the listed samples, which may have moved or been mended"
         warn_once("quarantine", f"the quarantine is not applied to {which}: {why}", about=(key, "others"))
