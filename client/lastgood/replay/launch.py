@@ -16,7 +16,7 @@ from lastgood.records.start import Surroundings
 from lastgood.replay import exchange
 from lastgood.settings import Settings
 from lastgood.system import documents, environment
-from lastgood.system.processes import FATAL_SIGNALS
+from lastgood.system.processes import FATAL_SIGNALS, memory_limit
 
 Result = TypeVar("Result", bound=ProcessResult)
 _LAUNCHERS_OWN = (
@@ -25,6 +25,7 @@ _LAUNCHERS_OWN = (
     "TORCHELASTIC_SIGNALS_TO_HANDLE",
     environment.RUN,
 )
+_MEMORY_SHARE = 0.8
 _LOG_TAIL = 64 << 10
 _ENDED_BY = {
     "time": "the time limit of {:.0f} s was reached",
@@ -75,9 +76,6 @@ class Launcher:
             self.on_progress(progress.message)
         return self.goes_on()
 
-    def _memory_limit(self) -> int:
-        return self.settings.replay_memory_limit or int(0.8 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-
     def _isolated(self, command: list[str], variables: dict[str, str], time_limit: float | None) -> Outcome:
         """With no time limit the process is interactive."""
         self.outcome = run_isolated(
@@ -87,7 +85,7 @@ class Launcher:
             exchange=self.folder,
             time_limit=time_limit,
             log=None if time_limit is None else self.folder / exchange.LOG,
-            memory_limit=self._memory_limit(),
+            memory_limit=self.settings.replay_memory_limit or int(_MEMORY_SHARE * memory_limit()),
             network=self.settings.replay_network,
             mode=self.settings.isolation,
             on_tick=self._tick,

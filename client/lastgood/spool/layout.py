@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from lastgood.settings import Settings
+from lastgood.system.processes import memory_limit
 
 FOLDER_PREFIX = "lastgood-spool-"
 
@@ -67,24 +68,6 @@ def roots(settings: Settings) -> list[Path]:
     return [settings.spool_dir] if settings.spool_dir else [_SHARED_MEMORY, Path(tempfile.gettempdir())]
 
 
-def _memory_limit() -> int:
-    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return limit
-    for _, controllers, group in groups:
-        if controllers not in ("", "memory"):
-            continue
-        name = "memory.limit_in_bytes" if controllers else "memory.max"
-        for folder in (Path(group), *Path(group).parents):
-            try:
-                limit = min(limit, int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}").read_text()))
-            except (OSError, ValueError):
-                continue
-    return limit
-
-
 def choose(settings: Settings, local_ranks: int) -> tuple[Path, int]:
     """Return the folder to create a spool in, and this rank's share of the node's budget in bytes.
 
@@ -95,7 +78,7 @@ def choose(settings: Settings, local_ranks: int) -> tuple[Path, int]:
         if os.access(candidate, os.W_OK) and shutil.disk_usage(candidate).free >= _ROOMY:
             root = candidate
     root.mkdir(parents=True, exist_ok=True)
-    node = min(settings.spool_budget, shutil.disk_usage(root).free // 4, _memory_limit() // 4)
+    node = min(settings.spool_budget, shutil.disk_usage(root).free // 4, memory_limit() // 4)
     return root, node // max(1, local_ranks)
 
 

@@ -59,3 +59,21 @@ def is_run_alive(run: str | None) -> bool:
         return is_alive(int(pid, 16), int(started, 16)) and len(namespaces) <= 1
     except ValueError:
         return False
+
+
+def memory_limit() -> int:
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return limit
+    for _, controllers, group in groups:
+        if controllers not in ("", "memory"):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (Path(group), *Path(group).parents):
+            try:
+                limit = min(limit, int(Path(f"/sys/fs/cgroup/{controllers}{folder}/{name}").read_text()))
+            except (OSError, ValueError):
+                continue
+    return limit
