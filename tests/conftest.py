@@ -1,12 +1,18 @@
 import contextlib
+import os
 import signal
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from tests import warm
 from tests.support.counting_server import counting_server
-from tests.support.jobs import Workspace
+from tests.support.jobs import Workspace, environment
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-jobs", action="store_true", help="start every process afresh, and none from a warm fork")
 
 
 def pytest_configure():
@@ -21,11 +27,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session")
+def warm_environment():
+    env = environment()
+    env["PYTHONPATH"] += os.pathsep + warm.SITE
+    with warm.servers(env) as address:
+        yield env | address
+
+
 @pytest.fixture
 def space(tmp_path, request):
+    is_whole = request.node.get_closest_marker("whole_job") or request.config.getoption("--whole-jobs")
+    env = None if is_whole else request.getfixturevalue("warm_environment")
     on_gpu = request.node.get_closest_marker("gpu")  # which copies straight into shared memory, as a real job's does
     with tempfile.TemporaryDirectory(dir="/dev/shm") if on_gpu else contextlib.nullcontext() as spools:
-        workspace = Workspace(tmp_path, spools and Path(spools))
+        workspace = Workspace(tmp_path, spools and Path(spools), env)
         yield workspace
         workspace.close()
 

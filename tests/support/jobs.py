@@ -19,6 +19,12 @@ LASTGOOD = [sys.executable, "-m", "lastgood_daemon"]
 SEARCH_PATH = os.pathsep.join(str(ROOT / name) for name in ("client", "daemon", "protos"))
 
 
+def environment():
+    """For a job: this process's own, less its settings."""
+    inherited = {name: value for name, value in os.environ.items() if "LASTGOOD_" not in name}
+    return {**inherited, "PYTHONPATH": SEARCH_PATH, "OMP_NUM_THREADS": "1"}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -47,16 +53,13 @@ def line_of(script, mark="# fails"):
 class Workspace:
     """A working folder, a state folder and a spool folder. Use the `space` fixture."""
 
-    def __init__(self, root, spools=None):
+    def __init__(self, root, spools=None, env=None):
         self.root = root
         self.cwd, self.state, self.spools = root / "cwd", root / "state", spools or root / "spools"
         self.cwd.mkdir(parents=True)
         self.spools.mkdir(exist_ok=True)
-        inherited = {name: value for name, value in os.environ.items() if "LASTGOOD_" not in name}
         self.env = {
-            **inherited,
-            "PYTHONPATH": SEARCH_PATH,
-            "OMP_NUM_THREADS": "1",
+            **(env or environment()),
             "XDG_CONFIG_HOME": str(root / "config"),
             "LASTGOOD_STATE_DIR": str(self.state),
             "LASTGOOD_SPOOL_DIR": str(self.spools),
