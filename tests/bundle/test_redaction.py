@@ -33,6 +33,7 @@ REDACTOR = Redactor(
         ("https://discord.com/api/webhooks/12/abc failed", "https://discord.com/api/webhooks/[hidden] failed"),
         ("https://api.telegram.org/bot12:abc/send", "https://api.telegram.org/bot[hidden]"),
         ("exceeded with url: /services/T0/B0/abc (Caused", "exceeded with url: /services/[hidden] (Caused"),
+        ("…/9.png?token=abc&v=2", "…/9.png?token=[hidden]&v=[hidden]"),
         ("exceeded with url: /a.png?k=abc (Caused", "exceeded with url: /a.png?k=[hidden] (Caused"),
         ("--comet-key abc --db-pass hunter", "--comet-key [hidden] --db-pass [hidden]"),
         ('login(key="0a1b2c3d"), AccountKey=abc;', 'login(key="[hidden]"), AccountKey=[hidden];'),

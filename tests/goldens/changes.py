@@ -22,6 +22,7 @@ def without_changed_rows(value):
         kept = (item for item in value if not (isinstance(item, str) and any(row in item for row in _ROWS)))
         return list(map(without_changed_rows, kept))
     if isinstance(value, str):
+        value = re.sub(r" \[mark \w{12}\]", "", value)  # on a line of a quarantine file
         return re.sub(rf"<dt>[\w ]+</dt>\s*<dd[^>]*>[^<]*(?:{'|'.join(_ROWS)})[^<]*</dd>", "", value)
     return value
 

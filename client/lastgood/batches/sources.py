@@ -1,5 +1,6 @@
 """Where batches come from: a source is a loader, a pass is one iteration over it, a fetch is one batch of a pass."""
 
+import copy
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -138,6 +139,23 @@ def length_of(thing: Any) -> int | None:
 def keeps_order(loader: Any) -> bool:
     """Whether a batch's rows are known to be its samples. A script's own code may sort or drop them."""
     return loader is None or loader.collate_fn is default_collate
+
+
+def while_dataset_lives(loader: Any) -> Callable[[], Any]:
+    """Gives the loader's parts, and None once the script has let its dataset go. A plain list has to be held."""
+    parts = torch_private.LoaderParts(loader)
+    if getattr(parts.collate_fn, "__self__", None) is parts.dataset:
+        return lambda: None
+    try:
+        reference, parts.dataset = weakref.ref(parts.dataset), None
+    except TypeError:
+        return lambda: parts
+
+    def whole() -> Any:
+        (joined := copy.copy(parts)).dataset = reference()
+        return None if joined.dataset is None else joined
+
+    return whole
 
 
 def endless_epoch(loader: Any) -> int | None:

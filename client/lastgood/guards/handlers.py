@@ -59,13 +59,17 @@ def _may_swallow(manager: ast.expr, names: dict[str, Any]) -> bool:
     return made_by is contextlib.suppress or (inspect.isfunction(code) and frames.is_users(code.__code__.co_filename))
 
 
+def _may_leave(node: ast.AST, ways: tuple[type[ast.stmt], ...]) -> bool:
+    inner = (ast.Return,) if isinstance(node, _LOOPS) else ways
+    return isinstance(node, ways) or any(_may_leave(child, inner) for child in ast.iter_child_nodes(node))
+
+
 def _passes_on(handler: ast.ExceptHandler, errors: tuple[type[BaseException], ...], names: dict[str, Any]) -> bool:
     listed = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type or ast.Name("Exception")]
     kinds = [_named(each, names) for each in listed]
     if all(isinstance(kind, type) and not any(issubclass(error, kind) for error in errors) for kind in kinds):
         return True
-    leaves_early = any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler))
-    return isinstance(handler.body[-1], ast.Raise) and not leaves_early
+    return isinstance(handler.body[-1], ast.Raise) and not _may_leave(handler, (ast.Return, ast.Continue, ast.Break))
 
 
 def _handles(block: Any, frame: frames.Frame, errors: tuple[type[BaseException], ...]) -> bool:

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lastgood.batches.copying import copy_of
-from lastgood.batches.sources import Pass, keeps_order
+from lastgood.batches.sources import Pass, keeps_order, while_dataset_lives
 from lastgood.batches.structure import take_apart
 from lastgood.errors import BadBatchError
 from lastgood.guards import limits
@@ -45,6 +45,7 @@ class Arrival:
     step: int
     reported: bool = False
     doubted: Sequence[Limit] = ()  # learned limits that it is outside of
+    spare_loader: Callable[[], Any] = lambda: None  # for a batch that outlives its loader, as in `list(loader)`
 
     @property
     def source(self) -> str:
@@ -52,7 +53,7 @@ class Arrival:
 
     @property
     def loader(self) -> Any:
-        return self.pass_.loader()
+        return self.spare_loader() if (loader := self.pass_.loader()) is None else loader
 
 
 class Screening:
@@ -102,7 +103,9 @@ class Screening:
 
     def follow(self, arrival: Arrival) -> FollowedBatch | None:
         if followed := self.learning.follow(self.learning.by_loader[arrival.source], arrival.leaves, arrival.doubted):
-            self._arrivals[followed] = replace(arrival, batch=None, leaves={})  # the script may let go of them
+            kept = self._arrivals[followed] = replace(arrival, batch=None, leaves={})  # the script may let go of them
+            if self._settings.on_fault == "skip" and arrival.loader is not None:
+                kept.spare_loader = while_dataset_lives(arrival.loader)
         return followed
 
     def conclude(self, followed: FollowedBatch, generation: int) -> None:

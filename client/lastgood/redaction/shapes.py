@@ -11,7 +11,9 @@ _USER = re.compile(
     rf"(?<=://)(?:(?:(?![/?]){_IN_URL}){{1,1000}}(?=@)|[\w.%+-]{{0,200}}:(?!\d){_IN_URL}{{1,1000}}(?=@))"
 )
 _CUT_USER = re.compile(r"(?<=://)[\w.%+-]{0,200}:(?![\d\[{$<])[\w.%+!$*=~^-]{4,1000}(?![\w@])")  # in a shortened text
-_QUERY = re.compile(rf"(?<=[\w/])[?#](?=[\w.%\[\]-]{{1,100}}=|[\w-]{{16}}){_IN_URL}+")
+_NAME = r"[\w.%\[\]-]{1,100}="
+_NAMED_QUERY = re.compile(rf"(?<=[\w/])\?(?={_NAME}){_IN_URL}+")
+_OTHER_QUERY = re.compile(rf"(?<=[\w/])(?:#(?={_NAME})|[?#](?!{_NAME})(?=[\w-]{{16}})){_IN_URL}+")
 _PARAMETER = re.compile(r"(?<=[?#&])([\w.%\[\]-]*=)?([^&#]+)")
 _HOOK_PATH = re.compile(
     rf"(://hooks?\.[\w.:-]+/|/(?:hooks|webhooks?|webhookb2)/|/services/(?=T\w+/B\w+/)|/bot(?=\d+:))({_IN_URL}+)"
@@ -47,9 +49,14 @@ def hide(text: str, mask: Mask) -> str:
     def value(match: re.Match[str]) -> str:
         return (match[1] or "") + _before_punctuation(match[2], mask)
 
+    def values(match: re.Match[str]) -> str:
+        return _PARAMETER.sub(value, match[0])
+
+    if "?" in text:  # a shortened name may have lost all that shows it to be a URL
+        text = _NAMED_QUERY.sub(values, text)
     if "://" in text or "url: " in text:  # urllib3's errors give the path alone
         for pattern in (_USER, _CUT_USER):
             text = pattern.sub(lambda match: mask(match[0]), text)
-        text = _QUERY.sub(in_urls(lambda match: _PARAMETER.sub(value, match[0])), text)
+        text = _OTHER_QUERY.sub(in_urls(values), text)
         text = _HOOK_PATH.sub(in_urls(value), text)
     return _TOKEN.sub(lambda match: mask(match[0]), text)
