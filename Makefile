@@ -49,8 +49,8 @@ test-install: .venv/.dev
 	$(BIN)/python -m pytest -q -m install
 
 # torchvision does not import beside the pinned torch, so it gets an environment of its own.
-test-vision: .venv-vision/.ready
-	.venv-vision/bin/python $(PYTEST) -m vision
+test-vision: .venv-cuda/.ready
+	.venv-cuda/bin/python $(PYTEST) -m vision
 
 test-stacks: .venv-stacks/.ready
 	.venv-stacks/bin/python $(PYTEST) --dist load -m stacks $(ARGS)
@@ -73,9 +73,9 @@ protos: .venv/.dev
 
 TEST_TOOLS := pytest pytest-timeout pytest-xdist hypothesis pillow pyyaml
 
-.venv-vision/.ready: pyproject.toml
+.venv-cuda/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -qq torch==2.14.1 torchvision==0.29.1 opencv-python-headless torch_geometric $(TEST_TOOLS) -e .
+	$(@D)/bin/pip install -qq --no-compile torch==2.14.1 torchvision==0.29.1 opencv-python-headless scikit-learn torch_geometric $(TEST_TOOLS) -e '.[frameworks]'
 	touch $@
 
 .venv-stacks/.ready: pyproject.toml tests/stacks/requirements.txt

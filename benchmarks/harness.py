@@ -18,12 +18,13 @@ LASTGOOD = [sys.executable, "-m", "lastgood_daemon"]
 @contextlib.contextmanager
 def scratch() -> Iterator[tuple[Path, dict[str, str]]]:
     """With default malloc settings, two identical processes differ by more than what is being measured."""
+    search_path = [*(str(ROOT / name) for name in ("client", "daemon", "protos")), os.environ.get("PYTHONPATH")]
     with tempfile.TemporaryDirectory() as folder:
         yield (
             Path(folder),
             {
                 **os.environ,
-                "PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("client", "daemon", "protos")),
+                "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
                 "LASTGOOD_STATE_DIR": f"{folder}/state",
                 "OMP_NUM_THREADS": "1",
                 "PYTHONDONTWRITEBYTECODE": "",  # an installed package has its bytecode

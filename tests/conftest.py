@@ -1,14 +1,21 @@
 import contextlib
 import os
+import re
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from lastgood.system import warnings
 from tests import warm
 from tests.support.counting_server import counting_server
 from tests.support.jobs import Workspace, environment
+
+_OWN_ERROR = re.compile(
+    r"(?:stopped recording; training goes on|the job runs unwatched|lastgood's own error|it has met an error).*"
+)
 
 
 def pytest_addoption(parser):
@@ -25,6 +32,23 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_error(request, monkeypatch):
+    """The hook fails open, so a bug in it would pass any test that only asks whether the job was unharmed."""
+    said, communicate, write_line = [], subprocess.Popen.communicate, warnings.write_line
+
+    def listen(*args, **kwargs):
+        said.extend(streams := communicate(*args, **kwargs))
+        return streams
+
+    monkeypatch.setattr(subprocess.Popen, "communicate", listen)
+    monkeypatch.setattr(warnings, "write_line", lambda line: (said.append(line), write_line(line))[1])
+    monkeypatch.setattr(warnings, "_warned", {})
+    yield
+    if not request.node.get_closest_marker("own_error"):
+        assert not _OWN_ERROR.findall("\n".join(text for text in said if isinstance(text, str)))
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,12 @@ CHOSEN = list(itertools.islice(traits.choose(1), 200))
 PLAIN = {axis: values[0] for axis, values in traits.AXES.items()}
 
 
+@pytest.fixture(autouse=True)
+def in_warm_forks(warm_environment, monkeypatch):
+    for name, value in warm_environment.items():
+        monkeypatch.setenv(name, value)
+
+
 def test_every_pair_of_traits_meets_and_every_job_is_python():
     assert set().union(*map(traits.pairs_of, CHOSEN)) == traits.all_pairs()
     assert all(ast.parse(jobs.Job(each, 0).source).body for each in CHOSEN)

@@ -17,7 +17,6 @@ def test_the_digits_example_names_the_mislabelled_digit(space):
     assert [sample["through"][-1]["index"] for sample in incident["samples"]] == [1025]
 
 
-@pytest.mark.answers
 @pytest.mark.parametrize(("name", "origin", "samples"), [("blank_scan", "data", [203]), ("diverging", "model", [])])
 def test_the_examples_that_go_nan_have_the_origin_that_the_guide_gives(space, name, origin, samples):
     assert space.run(ROOT / f"examples/{name}.py").returncode == 0

@@ -5,7 +5,6 @@ import pytest
 from tests.support.jobs import line_of
 from tests.support.scripts import edit, names, quarantined, run, summary
 
-answers = pytest.mark.answers
 LOOP = """
     for rows, targets in DataLoader(Broken(), 8, num_workers={workers}):  # fetches
         update(F.cross_entropy(model(rows), targets))
@@ -28,7 +27,7 @@ def assert_silent(space, report):
     space.assert_nothing_left()
 
 
-@pytest.mark.parametrize("workers", [pytest.param(0, marks=answers), 2])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_sample_that_cannot_be_read_is_named_scanned_quarantined_and_replayed(space, workers):
     script, _ = run(space, unreadable((41, 127), workers))
     incident = space.incident()
@@ -43,13 +42,11 @@ def test_a_sample_that_cannot_be_read_is_named_scanned_quarantined_and_replayed(
     assert space.lastgood("replay", "last").returncode == 0
 
 
-@answers
 def test_a_bad_sample_in_the_first_batch_is_found(space):
     run(space, unreadable((3,)))
     assert summary(space.incident()) == ("reproduced", "data", [3])
 
 
-@answers
 def test_a_dataset_that_reads_nothing_is_an_ordinary_bug(space):
     assert_silent(space, run(space, unreadable("range(128)"))[1])
 
@@ -67,7 +64,6 @@ def test_a_typo_in_the_first_step_starts_no_replay(space):
     assert_silent(space, report)
 
 
-@answers
 def test_a_bug_that_every_batch_would_meet_later_is_no_incident(space):
     source = """
     for step, (rows, targets) in enumerate(DataLoader(Files(), 8)):
@@ -93,7 +89,6 @@ def test_an_error_that_the_script_survives_stays_silent(space):
     assert_silent(space, report)
 
 
-@answers
 def test_the_mask_that_does_not_collate_is_told_from_its_picture(space):
     source = """
     import numpy
@@ -116,7 +111,6 @@ def test_the_mask_that_does_not_collate_is_told_from_its_picture(space):
     assert found == [*names(incident), "picture32.npy, mask32.npy"]
 
 
-@answers
 def test_a_bad_label_is_traced_to_its_own_file(space):
     source = """
     import numpy
@@ -137,7 +131,6 @@ def test_a_bad_label_is_traced_to_its_own_file(space):
     assert "made by" not in report
 
 
-@answers
 def test_a_check_in_the_model_is_traced_to_its_samples_and_scanned(space):
     source = """
     features[41, 0] = features[90, 0] = -1
@@ -153,7 +146,6 @@ def test_a_check_in_the_model_is_traced_to_its_samples_and_scanned(space):
     assert ([sample["name"] for sample in scan["samples"]], scan["complete"]) == (["41.png", "90.png"], True)
 
 
-@answers
 @pytest.mark.parametrize("layer", ["nn.BatchNorm1d(3)", "lambda scores: scores / scores.std(0)"])
 def test_a_last_batch_of_one_blames_no_sample(space, layer):
     source = f"""
@@ -166,7 +158,6 @@ def test_a_last_batch_of_one_blames_no_sample(space, layer):
     assert quarantined(space) == [] and space.lastgood("scan", "last").returncode == 125
 
 
-@answers
 def test_a_stream_that_raises_names_its_batch_and_no_sample(space):
     source = """
     class Broken(torch.utils.data.IterableDataset):
@@ -180,7 +171,6 @@ def test_a_stream_that_raises_names_its_batch_and_no_sample(space):
     assert "the stream gives 5 batches" in report
 
 
-@answers
 def test_one_ranks_unreadable_sample_makes_the_other_a_victim(space):
     source = """
     torch.distributed.init_process_group("gloo")
@@ -199,7 +189,6 @@ def test_one_ranks_unreadable_sample_makes_the_other_a_victim(space):
     assert "rank 1 failed in epoch 2, step 19 (optimizer step 5)." in report
 
 
-@answers
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_loader_is_watched(space, workers):
     source = f"""
@@ -215,7 +204,6 @@ def test_a_stateful_loader_is_watched(space, workers):
     assert (summary(incident), names(incident)) == (("reproduced", "data", [41]), ["41.png"])
 
 
-@answers
 def test_a_loader_whose_one_pass_never_ends_is_watched_and_counts_epochs(space):
     source = """
     import itertools

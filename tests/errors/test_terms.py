@@ -7,8 +7,6 @@ import pytest
 
 from tests.support.scripts import START, run, summary
 
-pytestmark = pytest.mark.answers
-
 TOKENS = """
     import numpy
     ids = numpy.random.default_rng(0).integers(0, 50, 4096, dtype=numpy.uint16)

@@ -9,9 +9,9 @@ from tests.support.jobs import Workspace
 
 
 @pytest.fixture(scope="session")
-def unwatched(tmp_path_factory):
+def unwatched(tmp_path_factory, warm_environment):
     """What the script prints without lastgood: a digest of its weights."""
-    space = Workspace(tmp_path_factory.mktemp("unwatched"))
+    space = Workspace(tmp_path_factory.mktemp("unwatched"), env=warm_environment)
 
     @functools.cache
     def weights(*options):

@@ -6,7 +6,7 @@ from tests.faults.staged import checks
 from tests.faults.staged.rounds import Job, play
 from tests.faults.staged.traps import ARCHIVE, NOTIFY, Trap
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.whole_job]
 
 
 def test_the_couriers_are_killed_at_each_stage(space, bare):

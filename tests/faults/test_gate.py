@@ -8,7 +8,7 @@ from tests.faults.staged import checks
 from tests.faults.staged.rounds import Job, play
 from tests.faults.staged.traps import DAEMON, FREEZE, GATE, RELAY, STATE, VOTE, Trap
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.whole_job]
 
 
 @pytest.mark.parametrize(("policy", "fault"), [("skip", "index"), ("stop", "nan")])

@@ -10,6 +10,8 @@ from benchmarks import kills
 from tests.faults.training import SCRIPT, Training
 from tests.support.jobs import LASTGOOD, launcher, wait_for
 
+pytestmark = pytest.mark.whole_job
+
 faults = pytest.mark.faults
 
 # Six ranks, one after the other, that all meet the same bad label.

@@ -7,6 +7,8 @@ import pytest
 from tests.faults.training import Training
 from tests.support.jobs import wait_for
 
+pytestmark = pytest.mark.whole_job
+
 
 def log_out(space):
     (spool,) = space.spools.iterdir()

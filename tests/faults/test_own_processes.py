@@ -10,6 +10,8 @@ from lastgood.system.documents import read_if_there
 from tests.faults.training import SCRIPT, Training
 from tests.support.jobs import LASTGOOD, wait_for
 
+pytestmark = pytest.mark.whole_job
+
 faults = pytest.mark.faults
 
 

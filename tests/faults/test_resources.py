@@ -9,6 +9,8 @@ import pytest
 from tests.faults.training import Training, mounted
 from tests.support.jobs import wait_for
 
+pytestmark = pytest.mark.whole_job
+
 faults = pytest.mark.faults
 
 

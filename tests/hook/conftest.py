@@ -19,7 +19,6 @@ from lastgood.relay.capture import Sealer
 from lastgood.settings import Settings
 from lastgood.spool import cleanup
 from lastgood.spool.reader import SpoolReader
-from lastgood.system import warnings
 
 
 class _NoEnding:
@@ -102,6 +101,5 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(spool_writer, "start_relay", lambda _spool: None)
     monkeypatch.setattr(spool_writer, "Ending", _NoEnding)
     monkeypatch.setattr(spool_writer.SpoolWriter, "look_after_relay", lambda _self, **_: None)
-    monkeypatch.setattr(warnings, "_warned", {})
     yield lambda *args, **options: Rig(tmp_path, *args, **options)
     boundary.listen(None)

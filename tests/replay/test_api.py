@@ -1,5 +1,8 @@
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.whole_job
 OFF = """
 import sys, lastgood
 batch = object()

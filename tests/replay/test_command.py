@@ -24,8 +24,8 @@ for rows, targets in DataLoader(TensorDataset(torch.rand(64, 4), labels), 8):
 
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    space = Workspace(tmp_path_factory.mktemp("recorded"))
+def recorded(tmp_path_factory, warm_environment):
+    space = Workspace(tmp_path_factory.mktemp("recorded"), env=warm_environment)
     assert space.run(space.write(SCRIPT)).returncode == 1
     space.id = space.incident()["id"]
     yield space

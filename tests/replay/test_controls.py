@@ -5,8 +5,6 @@ import pytest
 from tests.support.jobs import line_of
 from tests.support.scripts import edit, quarantined, run, summary
 
-pytestmark = pytest.mark.answers
-
 BAD_LABEL = """
     labels[41], labels[90] = 3, 3
     for rows, targets in DataLoader(Files(), 8):

@@ -7,8 +7,6 @@ import pytest
 from tests.support.jobs import launcher, line_of, wait_for
 from tests.support.scripts import START, edit, names, quarantined, run, summary
 
-pytestmark = pytest.mark.answers
-
 LOOP = """
     for rows, targets in loader:
         update(F.cross_entropy(model(rows), targets))  # fails

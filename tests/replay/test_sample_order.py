@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from lastgood.batches.naming import Namer
 from lastgood.batches.refetch import rows_in
+from lastgood.batches.script_namers import ScriptNamers
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
 from lastgood.guards.repair import Repair, rows_of
@@ -43,7 +44,6 @@ SCRIPT = """
 """
 
 
-@pytest.mark.answers
 @pytest.mark.parametrize("trait", ["plain", "draws", "drops"])
 def test_every_command_names_the_sample_and_not_the_one_whose_row_it_took(space, trait):
     script = space.write(SCRIPT)
@@ -79,7 +79,6 @@ WHOLE_BATCHES = """
 """
 
 
-@pytest.mark.answers
 def test_a_dataset_that_sorts_its_indices(space):
     space.run(space.write(WHOLE_BATCHES))
     assert [(sample["index"], sample["row"]) for sample in space.incident()["samples"]] == [(21, 5)]
@@ -95,7 +94,6 @@ BUCKETS = """
 """
 
 
-@pytest.mark.answers
 def test_a_scan_does_not_blame_samples_that_their_sampler_keeps_apart(space):
     found = space.ask("scan", "--", sys.executable, space.write(BUCKETS))
     assert ([sample["index"] for sample in found["samples"]], found["complete"]) == ([21, 26], True)
@@ -162,5 +160,5 @@ def test_a_listed_name_gives_way_to_the_file_that_is_read(tmp_path):
 
     for number in (1, 41, 2, 3):
         (tmp_path / f"{number}.txt").touch()
-    names = [Namer({}, may_quote=True).name(Files(order), 0) for order in ([0, 1, 2, 3], [1, 0, 3, 2])]
+    names = [Namer(ScriptNamers(), may_quote=True).name(Files(order), 0) for order in ([0, 1, 2, 3], [1, 0, 3, 2])]
     assert names == [str(tmp_path / "1.txt"), str(tmp_path / "41.txt")]

@@ -3,11 +3,7 @@
 import signal
 import socket
 
-import pytest
-
 from tests.support.jobs import LASTGOOD, launcher, line_of, wait_for
-
-pytestmark = pytest.mark.answers
 
 SCRIPT = """
     import socket, sys, time
@@ -31,7 +27,7 @@ def test_a_metric_that_checks_the_bad_labels_does_not_cost_a_start_for_each_tria
     with socket.socket(type=socket.SOCK_DGRAM) as starts:
         starts.bind(("127.0.0.1", 0))
         tell = f"socket.socket(type=socket.SOCK_DGRAM).sendto(b'x', {starts.getsockname()})"
-        space.run(space.write(SCRIPT.format(before=tell, after="assert y.max() < 3")))
+        space.run(space.write(SCRIPT.format(before=tell, after="assert y.max() < 3")), flags=["--replay-network"])
         starts.sendto(b"end", starts.getsockname())
         assert len(list(iter(lambda: starts.recv(8), b"end"))) == 3  # the job, the replay, the trials
     assert [sample["index"] for sample in space.incident()["samples"]] == [70]

@@ -27,6 +27,7 @@ def test_a_non_finite_last_step_is_reported_though_the_job_exits_0_at_once(space
 
 
 @pytest.mark.faults
+@pytest.mark.whole_job
 def test_a_fault_is_still_sealed_after_a_sigkill_of_run(space):
     job = Training(space, "pause=3", "bad=9").wait_for_steps()
     job.process.kill()
@@ -37,6 +38,7 @@ def test_a_fault_is_still_sealed_after_a_sigkill_of_run(space):
 
 
 @pytest.mark.faults
+@pytest.mark.whole_job
 def test_a_rank_that_outlives_the_command_is_neither_waited_for_nor_blocked(space):
     script = f"{sys.executable} {space.write(SCRIPT)} pause=3 bad=9 & until [ -e paused ]; do sleep 0.1; done"
     run = space.start(*LASTGOOD, "run", "--", "sh", "-c", script)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support.jobs import LASTGOOD, SEARCH_PATH, wait_for
 
+pytestmark = pytest.mark.whole_job
+
 RUN = [*LASTGOOD, "run", "--"]
 COUNTS_SIGNALS = """
     import os, signal, sys

@@ -12,6 +12,8 @@ import pytest
 from tests.faults.training import SCRIPT
 from tests.support.jobs import LASTGOOD, line_of
 
+pytestmark = pytest.mark.whole_job
+
 
 class Terminal:
     def __init__(self, space, *command):

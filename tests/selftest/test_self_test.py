@@ -34,6 +34,7 @@ def listening_addresses(space):
 
 
 @pytest.mark.answers
+@pytest.mark.whole_job
 @pytest.mark.timeout(1500)
 def test_all_holds_on_the_cpu_and_nothing_of_the_users_is_touched(space, tmp_path):
     left = space.spools / f"{layout.FOLDER_PREFIX}of-a-killed-job"
@@ -62,6 +63,7 @@ def test_all_holds_on_the_cpu_and_nothing_of_the_users_is_touched(space, tmp_pat
 
 
 @pytest.mark.answers
+@pytest.mark.whole_job
 def test_sigterm_ends_the_job_and_removes_its_folders(space, tmp_path):
     (scratch := tmp_path / "tmp").mkdir()
     test = space.start(*LASTGOOD, "doctor", "--self-test", env={"TMPDIR": str(scratch), **NO_GPU})

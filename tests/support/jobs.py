@@ -14,9 +14,13 @@ from pathlib import Path
 
 import psutil
 
+from tests import simulated_gpu
+
 ROOT = Path(__file__).resolve().parents[2]
 LASTGOOD = [sys.executable, "-m", "lastgood_daemon"]
-SEARCH_PATH = os.pathsep.join(str(ROOT / name) for name in ("client", "daemon", "protos"))
+SEARCH_PATH = os.pathsep.join(
+    [*(str(ROOT / name) for name in ("client", "daemon", "protos")), *simulated_gpu.search_path()]
+)
 
 
 def environment():

@@ -1,7 +1,10 @@
 /* A stand-in for libnvidia-ml.so.1. Every call reads its answer from files under FOLDER; see nvml.py. */
+#include <glob.h>
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 typedef unsigned long long u64;
@@ -9,7 +12,9 @@ typedef uintptr_t Device; /* the GPU's index plus 1; for a MIG instance, plus (s
 typedef struct { Device device; long offset; } EventSet;
 typedef struct { Device device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
 typedef struct { uint32_t id, scope; int64_t time, latency; unsigned type, result; u64 value; } Field;
+typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } Process;
 
+enum { INSUFFICIENT_SIZE = 7, MAX_PROCESSES = 64 };
 enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10, GPU_IS_LOST = 15 };
 enum { XID_EVENT = 8, UNSIGNED_INT = 1, UNSIGNED_LONG_LONG = 3, RECOVERY_ACTION = 230 };
 
@@ -57,6 +62,7 @@ static int scripted(Device device, const char *function) {
 
 const char *nvmlErrorString(int code) { (void)code; return "scripted error"; }
 int nvmlInitWithFlags(unsigned flags) { (void)flags; ENTER_AS(0, "nvmlInit"); return OK; }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { ENTER(0); return OK; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { ENTER(0); return text(0, "driver", out, size); }
 int nvmlDeviceGetCount_v2(unsigned *out) { ENTER_AS(0, "nvmlDeviceGetCount"); *out = value(0, "count"); return OK; }
@@ -89,10 +95,37 @@ int nvmlDeviceGetUtilizationRates(Device device, unsigned out[2]) {
     return OK;
 }
 
+/* The live ones. Each process on the simulated GPU keeps a file with the bytes that it holds. */
+static unsigned list_processes(Device device, Process found[MAX_PROCESSES]) {
+    char pattern[4096];
+    glob_t files = {0};
+    unsigned count = 0;
+    snprintf(pattern, sizeof pattern, "%s/gpu%d/process.*", FOLDER, (int)(device & 255) - 1);
+    glob(pattern, 0, NULL, &files);
+    for (size_t at = 0; at < files.gl_pathc && count < MAX_PROCESSES; at++) {
+        const char *name = strrchr(files.gl_pathv[at], '/') + 1;
+        int pid = atoi(name + strlen("process."));
+        if (kill(pid, 0) == 0) found[count++] = (Process){pid, value(device, name), ~0u, ~0u};
+    }
+    globfree(&files);
+    return count;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Process *out) {
+    Process found[MAX_PROCESSES];
+    ENTER(device);
+    unsigned room = *count;
+    if ((*count = list_processes(device, found)) > room) return INSUFFICIENT_SIZE;
+    memcpy(out, found, *count * sizeof *out);
+    return OK;
+}
+
 int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
+    Process found[MAX_PROCESSES];
     ENTER(device);
     out[0] = value(device, "memory_total");
     out[2] = value(device, "memory_used");
+    for (unsigned at = list_processes(device, found); at--;) out[2] += found[at].memory;
     out[1] = out[0] - out[2];
     return OK;
 }

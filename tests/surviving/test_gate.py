@@ -17,7 +17,6 @@ CAUSES = {
     "backward": ("non_finite", "the gradient was not finite"),
     "exception": ("host_error", "the model raised an exception"),
 }
-slow = pytest.mark.answers
 
 
 def learned(result, status=0):
@@ -42,8 +41,8 @@ def assert_names_the_sample(incident, fault, rank):
     ("wrap", "fault"),
     [
         *((wrap, fault) for wrap in ("ddp", "fsdp2") for fault in ("index", "forward", "backward")),
-        pytest.param("ddp", "exception", marks=slow),
-        pytest.param("by_hand", "forward", marks=slow),
+        ("ddp", "exception"),
+        ("by_hand", "forward"),
     ],
 )
 def test_two_ranks_end_with_the_bits_of_a_run_that_leaves_the_step_out(space, wrap, fault):
@@ -57,7 +56,6 @@ def test_two_ranks_end_with_the_bits_of_a_run_that_leaves_the_step_out(space, wr
     assert list(space.state.glob("states/*/[!.]*")) == []
 
 
-@slow
 @pytest.mark.parametrize(("wrap", "fault"), [("fsdp1", "index"), ("fsdp1", "backward"), ("fsdp2", "backward")])
 def test_so_do_ranks_of_which_one_alone_holds_the_bad_shard(space, wrap, fault):
     arguments = fault, "--wrap", wrap, "--gains", 1
@@ -72,10 +70,10 @@ def test_so_do_ranks_of_which_one_alone_holds_the_bad_shard(space, wrap, fault):
         "index --optimizer fused --accumulate 3",
         "forward --optimizer closure",
         "forward --optimizer scaler",
-        pytest.param("exception --optimizer foreach", marks=slow),
-        pytest.param("index --compile inductor", marks=slow),
-        pytest.param("index --optimizer scaler --accumulate 2", marks=slow),
-        pytest.param("backward --accumulate 3", marks=slow),
+        "exception --optimizer foreach",
+        pytest.param("index --compile inductor", marks=pytest.mark.answers),
+        "index --optimizer scaler --accumulate 2",
+        "backward --accumulate 3",
     ],
 )
 def test_each_way_of_stepping_drops_the_whole_update_and_repeats_join_one_incident(space, arguments):
@@ -109,7 +107,6 @@ def test_stop_raises_on_every_rank_with_a_clean_state_which_the_bundle_holds_too
     assert bare(space, "none", "--resume", bundle)[0].split()[2:] == clean[1].split()[2:]
 
 
-@slow
 def test_a_nan_that_is_reduced_by_hand_after_accumulation_is_one_incident(space):
     arguments = "forward", "--wrap", "by_hand", "--accumulate", 3
     assert space.run(SCRIPT, *arguments, ranks=2, flags=[*SKIP, "--no-replay"]).returncode == 0
@@ -117,7 +114,6 @@ def test_a_nan_that_is_reduced_by_hand_after_accumulation_is_one_incident(space)
     assert (incident["rank"], incident["step"], incident["drop"]["cause"]) == (1, 4, "the loss was not finite")
 
 
-@slow
 def test_ranks_that_cannot_agree_stop(space):
     result = space.run(SCRIPT, "index", "--wrap", "by_hand", ranks=2, flags=[*SKIP, "--no-replay"])
     assert result.returncode == 1 and "on rank 1. It cannot drop the step on all ranks" in result.stderr
@@ -129,7 +125,7 @@ def test_the_budget_stops_a_run_that_drops_too_much(space):
     assert result.returncode == 1 and "It has dropped 2 steps, which is its --skip-budget" in result.stderr
 
 
-@pytest.mark.parametrize("policy", ["record", pytest.param("skip", marks=slow)])
+@pytest.mark.parametrize("policy", ["record", "skip"])
 def test_the_exact_state_is_kept_when_the_spool_has_no_room_for_weights(space, policy):
     script = space.write("""
         import sys, torch, lastgood
