@@ -3,16 +3,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/daemon:$(CURDIR)/protos
 PYTEST := -m pytest -q -n 2 --dist loadfile
-GPU_TESTS := tests/frameworks tests/cuda tests/gpu tests/alone tests/isolation
+GPU_TESTS := tests/cuda tests/frameworks tests/gpu tests/alone tests/isolation tests/preconditions tests/surviving tests/replay
+SIMULATED := .venv-cuda/bin/python -m tests.simulated_gpu .venv-cuda/bin/python
 
 # A GPU host often has its own torch and no network, so these two run on it as it is, from the checkout.
 HAS_GPU = $(shell $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo yes)
 ON_GPU = $(if $(HAS_GPU),$(CHECKOUT) $(PYTHON),$(MAKE) -s $(1) && $(BIN)/python)
 
-.PHONY: demo test lint test-gpu test-frameworks test-faults test-answers test-cluster test-stacks test-vision test-oldest test-install bench accuracy protos
+.PHONY: demo demo-simulated test lint test-gpu test-simulated gpu-report test-frameworks test-faults test-answers test-cluster test-stacks test-vision test-oldest test-install bench accuracy protos
 
 demo: .venv/.base
 	$(BIN)/lastgood demo $(ARGS)
+
+demo-simulated: .venv-cuda/.ready
+	@echo "The GPUs are simulated: this is torch's real CUDA build, but the CPU does the computing."
+	$(SIMULATED) -m lastgood_daemon demo $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)
@@ -26,11 +31,18 @@ lint: .venv/.dev
 test-gpu:
 	$(call ON_GPU,.venv/.dev) -m pytest -q -rs -n auto --maxprocesses 12 -m gpu $(GPU_TESTS) $(ARGS)
 
+test-simulated: .venv-cuda/.ready
+	$(SIMULATED) $(PYTEST) --dist load -rs -m gpu $(GPU_TESTS) $(ARGS)
+
+gpu-report:
+	$(call ON_GPU,.venv/.dev) -m benchmarks.gpu_report $(ARGS)
+
 bench:
 	$(call ON_GPU,.venv/.frameworks) -m benchmarks $(ARGS)
 
-accuracy: .venv/.dev
-	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+IS_SIMULATED = $(findstring simulated,$(ARGS))
+accuracy: $(if $(IS_SIMULATED),.venv-cuda/.ready,.venv/.dev)
+	$(if $(IS_SIMULATED),$(SIMULATED),$(BIN)/python) -m benchmarks.accuracy $(ARGS)
 
 test-frameworks: .venv/.frameworks
 	$(BIN)/python $(PYTEST) --dist load -m frameworks

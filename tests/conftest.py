@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from lastgood.system import warnings
-from tests import warm
+from tests import simulated_gpu, warm
 from tests.support.counting_server import counting_server
 from tests.support.jobs import Workspace, environment
 
@@ -32,6 +32,10 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("simulated") and not simulated_gpu.is_active():
+        pytest.skip("steers the simulated GPU")
+    if (needs := item.get_closest_marker("not_simulated")) and simulated_gpu.is_active():
+        pytest.skip(f"the simulated GPU lacks {needs.args[0]}")
 
 
 @pytest.fixture(autouse=True)

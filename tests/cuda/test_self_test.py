@@ -8,6 +8,7 @@ from tests.support.jobs import LASTGOOD
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.whole_job
 @pytest.mark.timeout(1500)
 def test_the_self_test_holds_on_these_gpus(space):
     test = space.start(*LASTGOOD, "doctor", "--self-test", "--json")

@@ -16,7 +16,7 @@ def test_without_guards_the_job_asserts(space):
     "arguments",
     [
         "index",
-        "index --compile inductor",
+        pytest.param("index --compile inductor", marks=pytest.mark.not_simulated("Triton")),
         "index --compile cudagraphs",
         "forward --optimizer scaler",
         "backward --optimizer fused",

@@ -68,6 +68,7 @@ def test_the_tap_names_the_rank_of_a_nan_without_a_replay(space, wrapper):
     assert (found["role"], found["rank"], found["step"], found["came_from"]) == ("culprit", 1, 6, "own")
 
 
+@pytest.mark.not_simulated("collectives that return before the peers have joined them")
 def test_the_flight_recorder_lists_a_collective_until_the_other_rank_has_joined_it(space):
     body = """
     from lastgood.tensors.flight_recorder import pending_collectives
@@ -95,6 +96,7 @@ def test_the_flight_recorder_lists_a_collective_until_the_other_rank_has_joined_
     assert result.returncode == 0, result.stderr[-5000:]
 
 
+@pytest.mark.not_simulated("collectives that return before the peers have joined them")
 def test_a_rank_that_spins_at_a_line_of_the_script_is_seen_to_wait_in_its_collective(space):
     script = space.write(HEAD + TRAINING)
     job = space.start(*LASTGOOD, "run", "--stall-seconds", "4", "--", *launcher(2), script, "hang", env=ENV)
@@ -106,3 +108,58 @@ def test_a_rank_that_spins_at_a_line_of_the_script_is_seen_to_wait_in_its_collec
     (space.cwd / "go").touch()
     errors = job.communicate()[1]
     assert job.returncode == 0 and space.incident()["recovered"], errors
+
+
+def test_a_nan_that_only_the_tap_sees_is_replayed(space):
+    space.run(space.write(HEAD + TRAINING), "nan", "sharded", ranks=2, env=ENV)
+    found = space.incident()
+    assert (found["verdict"], found["rank"], [each["index"] for each in found["samples"]]) == ("reproduced", 1, [41])
+
+
+@pytest.mark.simulated
+def test_a_finished_batch_of_sends_is_not_taken_for_what_the_rank_waits_in(space):
+    body = """
+    from lastgood.tensors.flight_recorder import pending_collectives
+    from simulated_gpu import runtime
+
+    out, into = torch.ones(2, 4, device=device)
+    def exchange():
+        dist.batch_isend_irecv([dist.P2POp(dist.isend, out, 1 - rank), dist.P2POp(dist.irecv, into, 1 - rank)])
+    def waits_in(*calls):
+        for call in calls:
+            torch.cuda.synchronize()
+            call()
+        return pending_collectives()
+
+    runtime.is_held.value = 1
+    reduce, alone = lambda: dist.all_reduce(out), lambda: (dist.recv if rank else dist.send)(out, 1 - rank)
+    assert waits_in(reduce, exchange, reduce) == waits_in(*[exchange] * 40, reduce) == ["all_reduce"]
+    assert waits_in(exchange) == ["batch_isend_irecv"]
+    assert waits_in(alone) == ["recv" if rank else "send"]
+    assert waits_in(exchange, int) == []
+    dist.destroy_process_group()
+    """
+    result = space.call(*launcher(2), space.write(HEAD + body), env=ENV)
+    assert result.returncode == 0, result.stderr[-5000:]
+
+
+def test_gradients_are_not_read_before_fsdp_has_joined_their_stream(space):
+    body = """
+    from torch.distributed.fsdp import fully_shard
+    from lastgood.intercept.boundary import boundary
+    from lastgood.spool.reader import SpoolReader
+
+    optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=0.01)
+    for step, (x,) in enumerate(loader, 1):
+        model.set_is_last_backward(step % 2 == 0)
+        model(x.to(device)).sum().backward()
+        if step % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.cuda.synchronize()
+    steps = SpoolReader(boundary.listener.spool.folder).recent_statistics(12)
+    assert [step.gradient_norm is not None for step in steps] == [False, True] * 6, steps
+    dist.destroy_process_group()
+    """
+    result = space.run(space.write(HEAD + body), ranks=2, env=ENV)
+    assert result.returncode == 0, result.stderr[-5000:]

@@ -19,7 +19,11 @@ STACKS = {
 NEEDS = {"hf_trainer": "transformers", "accelerate": "accelerate", "lightning": "lightning"}
 
 
-@pytest.fixture(params=STACKS)
+COMPILED = ("inductor", "cuda_graphs")
+TRITON = pytest.mark.not_simulated("Triton")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=[TRITON] * (name in COMPILED)) for name in STACKS])
 def command(request):
     pytest.importorskip(NEEDS.get(request.param, "torch"))
     return [sys.executable, *STACKS[request.param], "cuda"]

@@ -104,6 +104,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss >> 10)
 """
 
 
+@pytest.mark.answers
 @pytest.mark.whole_job
 def test_a_dataset_in_memory_is_not_copied_for_each_sample(space):
     source = """

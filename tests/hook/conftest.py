@@ -45,6 +45,9 @@ class Rig:
         boundary.listen(self.recorder)
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 1))
+        if device:
+            with device.excusing_waits():
+                self.model.cuda()
         self.weights = {}
         self._loader = DataLoader(range(1000), batch_size=3)
         self._pass = None
@@ -60,9 +63,11 @@ class Rig:
         number = next(self._numbers)
         inputs, targets = torch.randn(3, 4), torch.full((3,), float(number))
         if from_loader:
-            host = [self.device.on_host(t.clone()) for t in (inputs, targets)] if self.device else [inputs, targets]
-            self.fetch(host)
-        self.weights[number] = {name: value.clone() for name, value in self.model.state_dict().items()}
+            self.fetch([inputs, targets])
+        if self.device:
+            inputs, targets = inputs.cuda(non_blocking=True), targets.cuda(non_blocking=True)
+        copy_of = self.device.peek if self.device else torch.clone
+        self.weights[number] = {name: copy_of(value) for name, value in self.model.state_dict().items()}
         boundary.emit(events.ForwardStarting(self.model, (inputs,) if from_loader else (inputs, targets), {}))
         if fault:
             self.device.fault_here()

@@ -201,6 +201,7 @@ def test_statistics_are_the_steps_own(rig):
     ]
 
 
+@pytest.mark.own_error
 def test_an_error_in_the_hook_gives_one_warning_and_ends_the_recording(rig, monkeypatch, capsys):
     job = rig()
     job.step()
@@ -304,6 +305,7 @@ def test_a_huge_expanded_view_is_left_out_and_never_made_real(rig):
     assert entry["lacks"] == ["batch[0]: it is over the spool's budget"]
 
 
+@pytest.mark.own_error
 def test_a_flood_of_warnings_does_not_hide_that_the_recording_stopped(rig, capsys):
     rig()
     for line in range(500):

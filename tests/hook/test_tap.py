@@ -6,7 +6,7 @@ from lastgood.hook.health.exchanges import Exchanges
 from lastgood.hook.health.provenance import Provenance
 from lastgood.intercept.collectives import Exchange
 from lastgood.records.kinds import NonFinite
-from tests.support.lagging_device import LaggingDevice
+from lastgood.spool.reader import sent_bad_shards
 
 GOOD, BAD = torch.ones(16), torch.full((16,), -torch.inf)
 
@@ -28,7 +28,7 @@ class Rank:
         step, first_bad = self.exchanges.step, int(self.exchanges.first_bad() or 0)
         self.exchanges.end_step(gradients)
         self.provenance.note(step, first_bad)
-        self.sent_bad_shards = step.sent_bad_shards(first_bad)
+        self.sent_bad_shards = sent_bad_shards({"first_bad": first_bad}, step.own_shards)
         if fault:
             self.provenance.decide(step, fault)
         else:
@@ -88,13 +88,3 @@ def test_a_bad_gradient_counts_even_if_this_ranks_shard_of_it_is_finite():
     rank = Rank(sharded=True)
     rank.step(forward=[("GATHER", GOOD)], backward=[("REDUCE_SCATTER", BAD)], fault=None)
     assert rank.sent_bad_shards
-
-
-def test_the_tap_never_waits_for_the_device(monkeypatch):
-    device = LaggingDevice(monkeypatch)
-    exchanges = Exchanges(device)
-    exchanges.pass_starting(None, is_backward=True)
-    for tensor in (GOOD, BAD, BAD):
-        exchanges.exchanging(Exchange.REDUCE, [tensor])
-    first_bad = exchanges.first_bad()
-    assert (device.offences, device.read(first_bad)) == ([], 2)

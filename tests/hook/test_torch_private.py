@@ -76,7 +76,7 @@ def test_a_backward_node_has_the_number_that_its_forward_op_saw():
     seen, leaf = [], torch.ones(2, requires_grad=True)
     root = leaf.sqrt()
     number = torch_private.next_node_number() - 1
-    root.grad_fn.register_prehook(lambda _: seen.append(torch_private.backward_node_number()))
+    root.grad_fn.register_prehook(lambda _: seen.append(torch_private.number_of(torch_private.backward_node())))
     root.sum().backward()
     assert seen == [number]
     assert torch_private.storage_id(leaf[1:]) == torch_private.storage_id(leaf) != torch_private.storage_id(root)

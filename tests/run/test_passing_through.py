@@ -95,6 +95,7 @@ def test_a_command_that_cannot_run(space, command, status, line):
     assert (result.returncode, result.stderr) == (status, f"lastgood: {line}\n")
 
 
+@pytest.mark.own_error
 def test_the_job_runs_without_a_state_folder(space):
     space.state.write_text("a file is in the way")
     result = space.call(*RUN, "sh", "-c", "echo trained; exit 3")

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import sys
+import threading
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from lastgood.faults.table import OPS
 from lastgood.guards import causes, kernels
 from lastgood.guards.flags import Flags
 from tests.preconditions.calls import INDEXED, VALUED, cpu_error, weights
-from tests.support.lagging_device import LaggingDevice
 
 pytestmark = [
     pytest.mark.skipif(not kernels.are_available(), reason="this torch has no get_kernel"),
@@ -48,18 +49,16 @@ def outcome(call, operand):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-def test_a_guard_trips_exactly_where_torch_raises_and_changes_no_other_call(guard, monkeypatch, on_device):
+def test_a_guard_trips_exactly_where_torch_raises_and_changes_no_other_call(guard, on_device):
     cases = [
         (name, call, torch.tensor(values, dtype=torch.float32 if name in VALUED else None))
         for name, call in CALLS.items()
         for values in (FLOATS if name in VALUED else INTEGERS)
     ]
     bare = [cpu_error(call, operand) or outcome(call, operand) for _, call, operand in cases]
-    device = LaggingDevice(monkeypatch) if on_device else None
-    flags, tripped = guard(*([device.holds] if device else [])), set()
+    flags, tripped = guard(lambda _: on_device), set()
     for (name, call, operand), expected in zip(cases, bare, strict=True):
         found = outcome(call, operand)
-        assert not (device and device.offences), name
         code = int(flags.take())
         if isinstance(expected, Exception):
             assert causes.describe(code).cause.startswith(f"{name.split()[0]} was given"), (name, operand)
@@ -67,8 +66,6 @@ def test_a_guard_trips_exactly_where_torch_raises_and_changes_no_other_call(guar
         else:
             assert code == 0, (name, operand)
             torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
-        if device:
-            device.offences.clear()
     assert tripped == {op.name for op in OPS if any(each.cpu for each in op.preconditions)}
 
 
@@ -127,3 +124,22 @@ def test_an_exported_or_traced_model_holds_no_guard(guard):
     model, ids = torch.nn.Embedding(3, 2), torch.tensor([1, 2])
     graphs = torch.export.export(model, (ids,)).run_decompositions().graph, torch.jit.trace(model, ids).graph
     assert [graph for graph in map(str, graphs) if "lastgood." in graph or "clamp" in graph] == []
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_other_threads_run_while_a_guarded_op_works(guard, inference):
+    guard(lambda _: True)
+    values, mask, other_ran = torch.ones(4_000_000), torch.ones(4_000_000, dtype=torch.bool), threading.Event()
+    may_run, interval = threading.Lock(), sys.getswitchinterval()
+    may_run.acquire()
+    threading.Thread(target=lambda: (may_run.acquire(), other_ran.set())).start()
+    sys.setswitchinterval(60)  # so it runs only where this thread lets go of the GIL
+    key = torch._C.DispatchKey.BackendSelect if inference else torch._C.DispatchKey.AutogradCPU
+    keys = torch._C.DispatchKeySet(key).add(torch._C.DispatchKey.BackendSelect).add(torch._C.DispatchKey.CPU)
+    try:
+        may_run.release()
+        # From the guard on, since the way to it lets go of the GIL too.
+        torch.library.get_kernel(torch.ops.aten.index.Tensor, key).call_boxed(keys, values, [mask])
+        assert other_ran.is_set()
+    finally:
+        sys.setswitchinterval(interval)

@@ -38,6 +38,7 @@ def test_a_sample_that_does_not_load_or_collate_is_replaced_and_quarantined(spac
     assert "skipped in step 11, samples [41]: OSError: truncated; 41 is 41.png" in result.stderr
 
 
+@pytest.mark.own_error
 def test_skip_and_the_quarantine_outlive_the_recorder(space):
     breaks = "import lastgood.hook.recorder as ours; ours.pack = None"
     source = textwrap.dedent(BROKEN).replace("WORKERS", "1").replace("EACH_STEP", breaks)
@@ -51,7 +52,7 @@ def test_skip_and_the_quarantine_outlive_the_recorder(space):
 
 def test_a_dataset_whose_every_sample_fails_is_a_bug(space):
     _, report = run(space, "next(iter(DataLoader(Subset(Files(), range(200, 300)), 4)))", flags=SKIP)
-    assert "IndexError" in report and "skipped" not in report
+    assert "IndexError" in report and "skipped" not in report and "cannot go on" not in report
 
 
 def test_healthy_runs_that_look_faulty_are_unchanged(space):

@@ -1,5 +1,6 @@
 """Ties a quarantine file's sections to datasets, and keeps their samples out of a run."""
 
+import contextlib
 import hashlib
 import os
 from typing import Any
@@ -17,11 +18,12 @@ def identify(dataset: Any) -> tuple[str, str]:
     size = length_of(dataset) or 0
     digest = hashlib.sha256()
     for index in range(0, size, max(1, size // _PROBES)):
-        inner, position = datasets.resolve(dataset, index)[-1]
-        name = datasets.listed_name(inner, position) or ""
-        digest.update(os.fsencode(f"{position}:{'/'.join(name.split('/')[-2:])};"))
-        if isinstance(inner, TensorDataset) and inner.tensors[0].is_cpu:
-            digest.update(repr(inner.tensors[0][position].reshape(-1)[:4].tolist()).encode())
+        with contextlib.suppress(Exception):  # a Subset may have any indices, and its loader will say so
+            inner, position = datasets.resolve(dataset, index)[-1]
+            name = datasets.listed_name(inner, position) or ""
+            digest.update(os.fsencode(f"{position}:{'/'.join(name.split('/')[-2:])};"))
+            if isinstance(inner, TensorDataset) and inner.tensors[0].is_cpu:
+                digest.update(repr(inner.tensors[0][position].reshape(-1)[:4].tolist()).encode())
     kind = type(dataset).__name__ + (f"({type(dataset.dataset).__name__})" if isinstance(dataset, Subset) else "")
     return kind, f"{size}-{digest.hexdigest()[:12]}"
 

@@ -1,46 +1,77 @@
 """The flag that a guard raises in place of an assert. It keeps the first cause, and stays where it was computed."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lastgood.guards.causes import Code, gravest
+from lastgood.tensors.cuda_state import is_in_graph_pool
+
+
+class _Cells(NamedTuple):
+    """Changed in place, so that a CUDA graph goes by them too."""
+
+    flag: Tensor
+    is_armed: Tensor
 
 
 class Flags:
     def __init__(self, lags: Callable[[Tensor], bool]) -> None:
         """`lags(tensor)` is true if reading the tensor would wait for a device."""
         self.lags = lags
+        self.is_armed = self._are_cells_armed = True
         self._on_host = 0.0
-        self._cells: dict[torch.device, Tensor] = {}  # changed in place, so that a CUDA graph raises them too
+        self._cells: dict[torch.device, _Cells] = {}
+
+    def arm(self, is_armed: bool) -> None:
+        """Unarmed guards change nothing. Those inside a CUDA graph learn of it at the first call after its capture."""
+        self.is_armed = is_armed
+        if is_armed != self._are_cells_armed and not is_in_graph_pool():
+            self._are_cells_armed = is_armed
+            for device, cells in self._cells.items():
+                cells.is_armed.fill_(is_armed)
+                if device.type == "cuda":  # the graph may run on any stream
+                    torch.cuda.synchronize(device)
 
     def prepare(self, tensors: list[Tensor]) -> None:
-        """For their devices, before a CUDA graph could take the cell into its own memory."""
+        """For their devices. Guards that are captured on a device without cells do nothing."""
         for tensor in filter(self.lags, tensors):
-            self._cell_on(tensor.device)
+            self._cells_on(tensor.device)
 
-    def _cell_on(self, device: torch.device) -> Tensor:
-        if device not in self._cells:
+    def _cells_on(self, device: torch.device) -> _Cells | None:
+        if device not in self._cells and not is_in_graph_pool():
             with torch.inference_mode(False):
-                self._cells[device] = torch.zeros((), dtype=torch.float32, device=device)
-        return self._cells[device]
+                flag = torch.zeros((), dtype=torch.float32, device=device)
+                self._cells[device] = _Cells(flag, torch.full((), self._are_cells_armed, device=device))
+        return self._cells.get(device)
 
     def raise_on_host(self, code: int) -> None:
         self._on_host = self._on_host or code
 
-    def raise_if(self, is_bad: Tensor, code: int) -> None:
-        if self.lags(is_bad):
-            cell = self._cell_on(is_bad.device)
-            cell.addcmul_(cell == 0, is_bad, value=code)
-        elif is_bad:
-            self.raise_on_host(code)
+    def raise_if(self, is_bad: Tensor, code: int) -> bool:
+        """False if it cannot, and then the operand must stay as it is."""
+        if not self.lags(is_bad):
+            self.raise_on_host(code * bool(is_bad))
+        elif cells := self._cells_on(is_bad.device):
+            cells.flag.addcmul_(cells.flag == 0, is_bad, value=code)
+        else:
+            return False
+        return True
+
+    def raise_if_armed(self, is_bad: Tensor, code: int) -> Tensor:
+        """For code that runs again without Python. Returns whether it was raised."""
+        cells = self._cells_on(is_bad.device) if self.lags(is_bad) else None
+        is_raised = is_bad & (cells.is_armed if cells else self.is_armed and not self.lags(is_bad))
+        self.raise_if(is_raised, code)
+        return is_raised
 
     def take(self) -> Code:
         """What was raised since the last time."""
         code: Code = self._on_host
         self._on_host = 0.0
-        for cell in self._cells.values():
-            code = gravest(code, cell.clone())
-            cell.zero_()
+        for cells in self._cells.values():
+            code = gravest(code, cells.flag.clone())
+            cells.flag.zero_()
         return code

@@ -1,7 +1,8 @@
 """Guards: kernels that stand before those of the table's ops, mend a bad operand and raise a flag.
 
 Each op is guarded above autograd, so that its backward pass gets the mended operand too, and again below it, for
-inference mode. On a device a guard reads no value, and always passes the mended operand on.
+inference mode. The lower one also lets go of the GIL, which a boxed call would keep while the op waits for its device.
+On a device a guard reads no value, and always passes the mended operand on.
 """
 
 import functools
@@ -21,10 +22,12 @@ from lastgood.guards.preconditions import mends, schemas
 from lastgood.guards.preconditions.checker import CHECKS, Check, has_values
 from lastgood.guards.preconditions.schemas import OpOverload
 from lastgood.tensors import torch_private
+from lastgood.tensors.cuda_state import is_capturing
+from lastgood.tensors.pieces import unexpanded
 from lastgood.tensors.torch_private import never_compile
 
 _NOTE = "note_bad_index"
-_CACHE_TAG = "lastgood-guards-1"  # graphs with guards and without them must not be taken for each other
+_CACHE_TAG = "lastgood-guards-2"  # graphs with guards and without them must not be taken for each other
 # An op that is made of others is guarded in those. But one_hot checks on the host before it calls any.
 _CHECKS = {
     op: checks for op, checks in CHECKS.items() if schemas.has_own_kernel(op) or checks[0].entry.name == "one_hot"
@@ -46,6 +49,10 @@ def _listed(operand: Any) -> list[Any]:
     return list(operand) if isinstance(operand, list | tuple) else [operand]
 
 
+def _objecting(op: OpOverload, checks: list[Check], backend: str) -> list[Check]:
+    return [check for check in checks if getattr(check.precondition, backend.lower()) and schemas.runs_on(op, backend)]
+
+
 class Guards:
     """They are in place from its making until `remove`."""
 
@@ -64,19 +71,21 @@ class Guards:
         own.impl(_NOTE, torch.empty_like, "Meta")
         torch.compiler.config.cache_key_tag += _CACHE_TAG
         backends = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
-        guarded = [
-            (op, key, torch.library.get_kernel(op, key), objecting)
-            for op, checks in _CHECKS.items()
-            for backend in backends
-            if (objecting := [check for check in checks if getattr(check.precondition, backend.lower())])
-            and schemas.runs_on(op, backend)
-            for key in (f"Autograd{backend}", backend)
-        ]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
-            for op, key, kernel, objecting in guarded:
-                aten.impl(op, functools.partial(self._call, op, kernel, objecting), key, with_keyset=True)
+            for op, checks in _CHECKS.items():
+                self._guard(aten, op, {each: _objecting(op, checks, each) for each in backends})
         schemas.forget_kernels(_CHECKS)
+
+    def _guard(self, aten: torch.library.Library, op: OpOverload, checks: dict[str, list[Check]]) -> None:
+        for backend in filter(checks.get, checks):
+            key = f"Autograd{backend}"
+            kernel = torch.library.get_kernel(op, key).call_boxed
+            kernel = kernel if schemas.has_own_kernel(op) else functools.partial(torch_private.call_composite, op)
+            aten.impl(op, functools.partial(self._call, op, kernel, checks[backend]), key, with_keyset=True)
+        below = functools.partial(self._call_below, op, functools.partial(torch_private.call_backend, op), checks)
+        if any(checks.values()):
+            aten.impl(op, below, "BackendSelect", with_keyset=True)
 
     def remove(self) -> None:
         Guards.present = None
@@ -86,16 +95,24 @@ class Guards:
         schemas.forget_kernels(_CHECKS)
 
     @never_compile
+    def _call_below(
+        self, op: OpOverload, kernel: Any, checks: dict[str, list[Check]], keys: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if _thread.is_inside or not (of_backend := checks.get(torch_private.backend_in(keys))):
+            return kernel(keys, *args, **kwargs)
+        return self._call(op, kernel, of_backend, keys, *args, **kwargs)
+
+    @never_compile
     def _call(self, op: OpOverload, kernel: Any, checks: list[Check], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.is_inside:
-            return kernel.call_boxed(keys, *args, **kwargs)
+            return kernel(keys, *args, **kwargs)
         _thread.is_inside, compiling = True, torch_private.set_eval_frame(None)
         try:
             with torch_private.DisableTorchFunction():  # the script's modes and subclasses have had their turn
                 if mended := self._mend(op, checks, args, kwargs):
                     args = tuple(map(mended.get, schemas.argument_names(op), args))
                     kwargs = {name: mended.get(name, value) for name, value in kwargs.items()}
-                return kernel.call_boxed(keys, *args, **kwargs)
+                return kernel(keys, *args, **kwargs)
         finally:
             _thread.is_inside = False
             torch_private.set_eval_frame(compiling)
@@ -113,7 +130,7 @@ class Guards:
             is_traced = not has_values(tensors)
             if not tensors or (is_traced and not self._is_traced_in(tensors[0])):
                 continue
-            if not (is_traced or any(map(self._flags.lags, tensors)) or self._covers_host()):
+            if not (is_traced or self._is_on_for(tensors)):
                 continue
             try:
                 safe = getattr(mends, check.precondition.rule)(*(bound[name] for name in names))
@@ -127,11 +144,18 @@ class Guards:
                 mended[names[0]] = chosen if isinstance(safe, list) else chosen[0]
         return mended
 
+    def _is_on_for(self, tensors: list[Tensor]) -> bool:
+        if any(map(self._flags.lags, tensors)):
+            return self._flags.is_armed or is_capturing()
+        return self._flags.is_armed and self._covers_host()
+
     def _choose(self, code: int, given: Tensor, safe: Tensor) -> Tensor:
-        is_bad = (safe != given).any()
+        both = unexpanded(safe), unexpanded(given)
+        is_bad = torch.ne(*both).any()
+        if self._flags.lags(given) and is_capturing():  # the graph may turn out to hold the update too
+            return torch.where(self._flags.raise_if_armed(is_bad, code), *both).expand_as(safe)
         if self._flags.lags(given):
-            self._flags.raise_if(is_bad, code)
-            return safe
+            return safe if self._flags.raise_if(is_bad, code) else given
         if not is_bad or would_be_caught(*OP_ERRORS, fetched_at=self._fetched_at):
             return given
         self._flags.raise_on_host(code)
@@ -139,8 +163,12 @@ class Guards:
 
     @staticmethod
     def _is_traced_in(operand: Tensor) -> bool:
-        """Only indices get asserts in compiled kernels. An exported graph must not need lastgood."""
-        return not operand.is_floating_point() and torch_private.is_traced_for_compile(operand)
+        """Only indices get asserts in compiled kernels. An exported graph must not need lastgood.
+
+        A single index is left alone: it may be in a function of elements, such as flex_attention's `score_mod`, which
+        becomes part of another kernel and has no room for a reduction or a call.
+        """
+        return operand.dim() > 0 and not operand.is_floating_point() and torch_private.is_traced_for_compile(operand)
 
     @staticmethod
     def _trace(given: Tensor, safe: Tensor) -> Tensor:
@@ -149,5 +177,4 @@ class Guards:
 
     @never_compile
     def _note(self, is_bad: Tensor) -> Tensor:
-        self._flags.raise_if(is_bad, causes.of_op(causes.IN_COMPILED_CODE))
-        return is_bad.clone()
+        return self._flags.raise_if_armed(is_bad, causes.of_op(causes.IN_COMPILED_CODE))

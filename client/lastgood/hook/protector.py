@@ -20,6 +20,7 @@ from lastgood.guards.handlers import would_be_caught
 from lastgood.guards.preconditions import check_distribution
 from lastgood.hook.health.confirmer import Confirmer
 from lastgood.hook.protection import cover
+from lastgood.hook.protection.gate_reach import GateReach
 from lastgood.hook.protection.quarantine import Quarantine
 from lastgood.hook.protection.replacing import Replacer
 from lastgood.hook.protection.updates import Updates
@@ -37,10 +38,11 @@ from lastgood.steps.errors import describe_error
 from lastgood.steps.tracker import Step
 from lastgood.system import documents, frames
 from lastgood.system.warnings import warn_once, write_line
-from lastgood.tensors import torch_private
+from lastgood.tensors.cuda_state import waiting_allowed
 
 Result = TypeVar("Result")
 _DECISIONS_BEFORE_COVER = 2
+_BEFORE_A_GRAPH = (events.OptimizerCreated, events.Fetched, events.ForwardStarting, events.BackwardStarting)
 
 
 class Protector:
@@ -53,6 +55,7 @@ class Protector:
         self._gate = Gate(Flags(lambda tensor: recorder.device_for(tensor) is not None))
         self._updates = Updates(self._settings, self._gate, self._tracker.models, recorder.device_for, self)
         self._is_gated = self._settings.on_fault != "record"
+        self._reach = GateReach()
         self._guards: kernels.Guards | None = None
         self._event: type = type(None)  # the one that is being handled
         self._has_waiting_steps = self._has_loader = self._has_seen_model = self._has_told_cover = False
@@ -167,9 +170,22 @@ class Protector:
             case events.ForwardStarting() if self._is_gated and generation != self._tracker.models.generation:
                 self._has_seen_model = True
                 self._updates.buffers.save(only_new=True)
-                self._gate.flags.prepare(self._tracker.models.trained()[:1])
         skipped = self._under_skip(event) if self._settings.on_fault == "skip" else None
-        return skipped or (self._at_gate(event) if self._is_gated else None) or answer
+        answer = skipped or (self._at_gate(event) if self._is_gated else None) or answer
+        if self._settings.on_fault != "record":
+            self._arm_guards(event)
+        return answer
+
+    def _arm_guards(self, event: events.Event) -> None:
+        self._reach.follow(event, self._updates.decisions)
+        self._gate.flags.arm(self._reach.can_hold_back)
+        if isinstance(event, _BEFORE_A_GRAPH):
+            self._gate.flags.prepare(self._tracker.models.trained()[:1])
+        if self._reach.bypass and self._is_gated:
+            self._is_gated = False
+            self.recorder.only_record()
+            if identity.launched_as()[0] == 0:
+                write_line(cover.bypassed(self._settings.on_fault, self._reach.bypass))
 
     def _follow(self, event: events.Event) -> Replacement | None:
         """What the recorder did to keep the steps going."""
@@ -195,13 +211,14 @@ class Protector:
                 self._skips.try_again()
 
     def _under_skip(self, event: events.Event) -> Replacement | None:
+        may_drop = self._reach.can_hold_back
         match event:
             case events.FetchFailed(pass_) if rebuilt := self._replacer.batch_after(event):
                 answer = self._handle(events.Fetched(pass_, rebuilt.batch, rebuilt.indices))
                 return answer if isinstance(answer, Replacement) else Replacement(rebuilt.batch)
             case events.ForwardStarting():
                 self._replacer.before_forward(event)
-            case events.ForwardFailed(_, error) if spare := self._replacer.inputs_after(event):
+            case events.ForwardFailed(_, error) if may_drop and (spare := self._replacer.inputs_after(event)):
                 self._gate.flags.raise_on_host(causes.ERROR)
                 found = describe_error(error)
                 self._spared = replace(found, family=found.family or Family.HOST_ERROR)
@@ -213,7 +230,7 @@ class Protector:
         match event:
             case events.FetchStarting() | events.ForwardStarting() if self._settings.on_fault == "stop":
                 self._stop_at_known_fault()
-            case events.DistributionRefused(distribution) if self._is_in_step():
+            case events.DistributionRefused(distribution) if self._is_in_step() and self._reach.can_hold_back:
                 is_scripts = would_be_caught(ValueError, fetched_at=self._training.fetched_at)
                 if not is_scripts and check_distribution(distribution):
                     self._gate.flags.raise_on_host(causes.DISTRIBUTION)
@@ -234,7 +251,8 @@ class Protector:
             case events.ScalerStepping(scaler, optimizer) if updates.before_scaler_step(scaler, optimizer):
                 return Replacement(None)
             case events.ScalerUpdating(scaler) if updates.keeps_scale(scaler):
-                return Replacement(torch_private.loss_scale(scaler))
+                with waiting_allowed():  # as a number: a scaler that was given a torch.device refuses any tensor
+                    return Replacement(scaler.get_scale())
         if updates.decisions >= _DECISIONS_BEFORE_COVER:
             self._tell_cover()
         return None
@@ -308,6 +326,7 @@ class Protector:
 
     def step_ended(self, step: Step[Any]) -> None:
         self._training.step_ended(step)
+        self._reach.step_ended(step)
         if self._is_gated:
             self._protect(self._close, step)
         self._record(self.recorder.step_ended, step)

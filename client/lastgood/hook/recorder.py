@@ -56,7 +56,7 @@ class Recorder:
         device_for: Callable[[torch.Tensor], devices.Device | None] = devices.device_for,
         by_watch: bool = False,
     ) -> None:
-        self.settings = settings
+        self.settings, self._policy = settings, settings.on_fault
         self.is_open = False
         self.device: devices.Device = devices.CpuDevice()
         self.tracker: StepTracker[Stored] = StepTracker(self)
@@ -137,8 +137,15 @@ class Recorder:
             self._arrivals = Arrivals(self.settings, self.tracker, self._intake, self._screening)
             state = ExactState(self.settings, self._models, self.buffer_before_step)
             evidence = (self.spool, self._window, self._weights)
-            self.confirmer = Confirmer(*evidence, self._screening, state, self.settings.on_fault)
+            self.confirmer = Confirmer(*evidence, self._screening, state, self._policy)
             self._next_chores = perf_counter() + _CHORES_SECONDS
+
+    def only_record(self) -> None:
+        """The gate has no more say: from now on a bad step is evidence, and is not dropped."""
+        self._policy, self.has_guards = "record", False
+        if self.is_open:
+            self.confirmer.policy, self._screening.has_guards = self._policy, False
+            self.confirmer.state.sees_updates = False
 
     def _restore_if_deleted(self) -> None:
         def the_rest() -> None:
@@ -269,8 +276,8 @@ class Recorder:
         step.loss = None
 
     def gradients_known(self, step: Step[Stored]) -> None:
-        measures = self.measures
-        if (norm := gradient_norm(self._models.trained(), measures.device)) is not None:
+        measures, trained = self.measures, [] if torch_private.are_gradients_in_flight() else self._models.trained()
+        if (norm := gradient_norm(trained, measures.device)) is not None:
             measures.put("gradient_norm", norm)
         if step.scaler and (scale := torch_private.loss_scale(step.scaler())) is not None:
             measures.put("scale", scale)
@@ -296,6 +303,7 @@ class Recorder:
             hook=spent - self._hook_seconds,
             values=measures.on_host,
             on_device=list(measures.on_device),
+            own_shards=measures.exchanged.own_shards if measures.exchanged and self.spool.identity.sharded else 0,
         )
         self._hook_seconds = spent
         self.spool.ends.put(step.number, pack(ended))

@@ -214,9 +214,8 @@ class Screening:
     def _count_skip(self, arrival: Arrival, breach: Breach, bad_rows: list[int], samples: list[int]) -> None:
         notice = _notice(arrival, breach, bad_rows, [arrival.indices] if isinstance(arrival.indices, int) else samples)
         notice.skipped = len(samples or bad_rows) or 1
-        self._skips.add(
-            Skip(arrival.pass_, samples if arrival.loader is not None else [], breach.cause, breach.family), notice
-        )
+        listed = [] if (loader := arrival.loader) is None else samples
+        self._skips.add(Skip(arrival.pass_, loader, listed, breach.cause, breach.family), notice)
 
 
 def _samples(indices: Indices, rows: list[int] | None) -> list[int]:

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.model import is_capturing
 from lastgood.intercept.threads import may_be_watched
 from lastgood.tensors import torch_private
+from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.torch_private import never_compile
 
 
@@ -69,7 +69,7 @@ def _tensors(argument: Any) -> list[Tensor]:
 
 @never_compile
 def _is_observable() -> bool:
-    if is_compiling() or torch_private.is_symbolic() or (torch.cuda.is_initialized() and is_capturing()):
+    if is_compiling() or torch_private.is_symbolic() or is_capturing():
         return False
     return may_be_watched() or torch_private.is_in_backward()
 
@@ -82,4 +82,4 @@ def _show(observer: Observer, kind: Exchange, args: tuple[Any, ...]) -> None:
 def _call(op: Any, kind: Exchange, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (observer := _observer) and _is_observable():
         boundary.run(_show, observer, kind, args)
-    return torch_private.call_backend(op, keys, args, kwargs)
+    return torch_private.call_backend(op, keys, *args, **kwargs)

@@ -4,7 +4,7 @@ The public API sends some, so this module imports nothing heavy.
 """
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -171,7 +171,20 @@ class OptimizerStepped(NamedTuple):
     optimizer: "Optimizer"
 
 
+class OptimizerInBackward(NamedTuple):
+    """An optimizer steps from a hook of the backward pass."""
+
+
+StepPart = Literal["forward", "backward", "update"]
+
+
 class GraphCapturing(NamedTuple):
+    """In place of that part's own events, since it is being captured and does not run."""
+
+    part: StepPart
+
+
+class GraphCaptured(NamedTuple):
     pass
 
 
@@ -243,8 +256,9 @@ class LimitDeclared(NamedTuple):
 FetchEvent = IndicesDrawn | FetchStarting | Fetched | FetchFailed | Supplied | HandedOver
 LoaderEvent = PassOpening | PassStarted | FetchEvent | PassEnded
 ForwardEvent = ForwardStarting | ForwardDone | ForwardFailed | DistributionRefused
-ModelEvent = ForwardEvent | LossScaled | BackwardStarting | BackwardDone | GraphCapturing
-UpdateEvent = OptimizerCreated | OptimizerStepping | OptimizerStepped | ScalerStepping | ScalerUpdating
+ModelEvent = ForwardEvent | LossScaled | BackwardStarting | BackwardDone | GraphCapturing | GraphCaptured
+OptimizerEvent = OptimizerCreated | OptimizerStepping | OptimizerStepped | OptimizerInBackward
+UpdateEvent = OptimizerEvent | ScalerStepping | ScalerUpdating
 ExitEvent = GivingUp | Failed | Exiting | CellEnded
 ScriptCall = StepMarked | SamplesNamed | EpochSet | Tracked | Checked | LimitDeclared
 OtherEvent = ThreadChanged | OtherThreadTrains | WorkerFetching

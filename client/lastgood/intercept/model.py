@@ -10,17 +10,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, cuda
+from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lastgood.batches.refetch import loading
 from lastgood.intercept import events, suspension
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.threads import is_watched_thread, watched
+from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.torch_private import (
     PLAIN_MODULE_CALL,
+    is_in_backward,
     is_loss_module,
     is_symbolic,
+    is_warming_up_graph,
     module_call,
     never_compile,
     stop_validating,
@@ -34,21 +37,13 @@ replicas: weakref.WeakSet[Any] = weakref.WeakSet()  # every DDP wrapper, even on
 
 
 @never_compile
-def _is_observable(trains: bool = False) -> bool:
-    if boundary.listener is None or loading.is_active or is_symbolic() or not is_watched_thread(trains):
+def _is_observable(part: events.StepPart = "forward") -> bool:
+    if boundary.listener is None or loading.is_active or is_symbolic() or not is_watched_thread(part == "backward"):
         return False
-    if cuda.is_initialized() and is_capturing():
-        boundary.emit(events.GraphCapturing())
+    if is_capturing():
+        boundary.emit(events.GraphCapturing(part))
         return False
-    return True
-
-
-@never_compile
-def is_capturing() -> bool:
-    try:
-        return torch.cuda.is_current_stream_capturing()
-    except RuntimeError:  # the device has failed; the script's own next call will say so
-        return False
+    return not is_warming_up_graph()
 
 
 @never_compile
@@ -144,7 +139,7 @@ def backward(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def run(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if is_compiling() or not _is_observable(trains=True) or watched.in_backward:
+        if is_compiling() or not _is_observable("backward") or watched.in_backward:
             return original(tensors, *args, **kwargs)
         boundary.emit(events.BackwardStarting(tensors, args[0] if args else kwargs.get("grad_tensors")))
         was_busy, watched.busy, watched.in_backward = watched.busy, True, True  # checkpointing runs modules again
@@ -178,7 +173,11 @@ def new_optimizer(original: Function) -> Function:
 
 @never_compile
 def optimizer_stepping(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-    if is_compiling() or watched.in_backward or not _is_observable():
+    if is_compiling():
+        return None
+    if watched.in_backward and is_in_backward():  # and not in another thread beside it
+        boundary.emit(events.OptimizerInBackward())
+    if watched.in_backward or not _is_observable("update"):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if (other := boundary.emit(events.OptimizerStepping(optimizer, closure if callable(closure) else None))) is None:
@@ -223,6 +222,16 @@ def scaler_update(original: Function) -> Function:
         return original(self, kept.value if kept and new_scale is None else new_scale)
 
     return update
+
+
+def end_capture(original: Function) -> Function:
+    @functools.wraps(original)
+    @never_compile
+    def end(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        boundary.emit(events.GraphCaptured())
+
+    return end
 
 
 @never_compile

@@ -47,6 +47,7 @@ GATE_PATCHES = (
     Patch("torch.amp:GradScaler.step", model.scaler_step, f"{_UNDER_POLICY}, holds a bad update"),
     Patch("torch.amp:GradScaler.update", model.scaler_update, f"{_UNDER_POLICY}, keeps the scale after one"),
     Patch(f"{_SHARDED_SCALER}.update", model.scaler_update, f"{_UNDER_POLICY}, keeps the scale after one", True),
+    Patch("torch.cuda:CUDAGraph.capture_end", model.end_capture, f"{_UNDER_POLICY}, turns a graph's guards on or off"),
     Patch(
         "torch.nn.parallel:DistributedDataParallel._run_ddp_forward",
         model.replicated_forward,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from lastgood.records.batches import WeightEntry
 from lastgood.records.captures import ErrorReport, FaultReport
+from lastgood.records.codec import omitted
 from lastgood.records.drops import Drop
 from lastgood.records.kinds import CameFrom, NonFinite
 from lastgood.records.recording import BatchOrigin, Launch
@@ -74,6 +75,7 @@ class StepEnded:
     hook: float | None = None
     values: dict[str, float] = field(default_factory=dict)
     on_device: list[str] = field(default_factory=list)  # the names of the values in the step's row
+    own_shards: int = omitted(0)  # a bit for each of the tap's sums that is of this rank's gradient, before sharding
 
 
 @dataclass(kw_only=True)

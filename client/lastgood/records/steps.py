@@ -36,13 +36,14 @@ class StepStatistics:
     hook_seconds: float | None = None
     fields: list[FieldStatistics] = field(default_factory=list)
     guarded: bool = omitted(False)  # it would have failed without `--on-fault`
+    sent_bad_shards: bool = omitted(False)  # its gradient was not finite, though the shard that it got back may be
     shared_update: int | None = omitted()  # its optimizer step, if all ranks must have the same gradient for it
 
     @property
     def is_faulty(self) -> bool:
         """Under loss scaling, a gradient that overflows is routine."""
         has_bad_gradient = is_non_finite(self.gradient_norm) and self.loss_scale is None
-        return self.guarded or is_non_finite(self.loss) or has_bad_gradient
+        return self.guarded or self.sent_bad_shards or is_non_finite(self.loss) or has_bad_gradient
 
 
 @dataclass(kw_only=True)

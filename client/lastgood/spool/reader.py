@@ -20,6 +20,12 @@ def read_row(values: object, number: int) -> tuple[float, ...] | None:
     return _ROW.unpack_from(values, start)[1:]  # type: ignore[arg-type]
 
 
+def sent_bad_shards(values: dict[str, float], own_shards: int) -> bool:
+    """True if the first sum that is not finite is of the rank's own gradient. Under loss scaling that is routine."""
+    first_bad = values.get("first_bad", 0)
+    return "scale" not in values and 0 < first_bad < own_shards.bit_length() and bool(own_shards >> int(first_bad) & 1)
+
+
 class SpoolReader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -70,6 +76,7 @@ class SpoolReader:
             hook_seconds=ended.hook,
             fields=list(fields.values()),
             guarded=bool(values.get("guard") or values.get("mended")),
+            sent_bad_shards=sent_bad_shards(values, ended.own_shards),
             shared_update=int(values["shared_update"]) if "shared_update" in values else None,
         )
 

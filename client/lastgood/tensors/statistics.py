@@ -43,9 +43,3 @@ def gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         elif gradient.is_sparse:
             found.append(torch_private.sparse_values(gradient))
     return found
-
-
-def all_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """Waits for the device: for host tensors and replays only."""
-    # Detached, or activation checkpointing would count the tensors that this saves for a backward pass.
-    return all(bool(torch.isfinite(tensor.detach()).all()) for tensor in tensors)

@@ -1,5 +1,6 @@
 """The private torch APIs that lastgood uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -58,6 +59,23 @@ def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+@never_compile
+def is_warming_up_graph() -> bool:
+    """torch.compile runs a function once, on a stream of its own and in the graph's pool, before it captures it."""
+    trees = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    for device, container in getattr(trees, "tree_manager_containers", {}).items():
+        if container.tree_manager and container.tree_manager.stream == torch.cuda.current_stream(device):
+            return True
+    return False
+
+
+def are_gradients_in_flight() -> bool:
+    """After `set_is_last_backward(False)`, FSDP2 goes on writing them on a stream that the caller's has not joined."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    contexts = (getattr(state() if callable(state) else state, "_state_ctx", None) for state in states.values())
+    return not all(getattr(context, "is_last_backward", True) for context in contexts)
+
+
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """The dense values that this process holds, or None for a kind of tensor that we cannot read."""
     if type(tensor) not in _PLAIN_TYPES:
@@ -99,9 +117,13 @@ def node_number(tensor: torch.Tensor) -> int:
     return -1 if tensor.grad_fn is None else tensor.grad_fn._sequence_nr()
 
 
-def backward_node_number() -> int | None:
-    node = _C._current_autograd_node()
-    return None if node is None else node._sequence_nr()
+def backward_node() -> Any:
+    """The node that autograd is running, or None."""
+    return _C._current_autograd_node()
+
+
+def number_of(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -253,10 +275,22 @@ def reduced_parameters(replicated: torch.nn.parallel.DistributedDataParallel) ->
 
 
 @never_compile
-def call_backend(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_backend(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     """From a kernel for BackendSelect. Unlike a boxed call, this lets other threads run while the op waits."""
     with DisableTorchFunction():  # the script's modes and subclasses have had their turn
         return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@never_compile
+def call_composite(op: Any, _keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The kernel of an op that only calls others. It too lets other threads run."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@never_compile
+def backend_in(keys: Any) -> str:
+    """Whose kernel comes after BackendSelect: "CPU", "CUDA", "SparseCUDA" and so on."""
+    return keys.remove(_C.DispatchKey.BackendSelect).highestPriorityTypeId().name
 
 
 def shortest_timeout() -> float | None:

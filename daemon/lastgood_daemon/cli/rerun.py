@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import pynvml
+
 from lastgood.bundle import private_start
 from lastgood.bundle.manifest import Bundle, is_replayed
 from lastgood.errors import LastgoodError
@@ -31,6 +33,7 @@ from lastgood.settings import Settings
 from lastgood.system import frames
 from lastgood.system.text import printable
 from lastgood_daemon.cli import options as flags
+from lastgood_daemon.gpu import nvml
 from lastgood_daemon.incidents import builder
 from lastgood_daemon.readers import lookup
 from lastgood_daemon.readers.download import pull
@@ -85,13 +88,25 @@ def _ask(bundle: Bundle, host: str, command: list[str], cwd: Path, variables: di
         raise LastgoodError("not run: answer y, or pass --yes")
 
 
+def _has_gpu() -> bool:
+    """By the files of NVIDIA's, AMD's or WSL's driver. NVIDIA's are only made at the first use, such as by NVML."""
+    if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+        return True
+    try:
+        _, count = nvml.initialise()
+    except pynvml.NVMLError:
+        return False
+    nvml.shut_down()
+    return count > 0
+
+
 def choose_device(wanted: str | None, recorded: str | None) -> tuple[str, str | None]:
     """The kind of device, and what CUDA_VISIBLE_DEVICES is to be."""
     if wanted is None:
-        has_gpu = os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+        has_gpu = recorded != "cpu" and _has_gpu()
         if recorded == "cuda" and not has_gpu:
             say("this machine has no GPU, so the replay runs on the CPU")
-        wanted = "cuda" if recorded != "cpu" and has_gpu else "cpu"
+        wanted = "cuda" if has_gpu else "cpu"
     if wanted in ("cpu", "cuda"):
         return wanted, None
     if wanted.startswith(("GPU-", "MIG-")):

@@ -51,6 +51,14 @@ int sim_run_until(long tick) {
     return status();
 }
 
+/* A new context, for the next test in the same process. */
+void sim_reset(void) {
+    pthread_mutex_lock(&lock);
+    for (struct landing *next; first; first = next) next = first->next, free(first);
+    end = &first, sim_finished = sim_launched, has_failed = sim_asserted = this_thread.error = 0;
+    pthread_mutex_unlock(&lock);
+}
+
 static void *catch_up_when_idle(void *unused) {
     for (;;) {
         long before = sim_launched;

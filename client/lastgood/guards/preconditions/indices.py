@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lastgood.guards.preconditions.mends import ctc_read, extent
 from lastgood.guards.preconditions.violation import Offence
+from lastgood.tensors.pieces import mask_of, pieces, unexpanded
 
 _INT32_MIN = -(2**31)
 _SMALL_INDEX_COUNT = 16
@@ -57,8 +58,8 @@ def one_hot_index(labels: Tensor, num_classes: int) -> Offence | None:
         return None
     if num_classes != -1:
         return _outside(labels, num_classes)
-    negative = labels < 0
-    return Offence(labels, negative, labels.clamp(min=0), "0 or more", low=0) if negative.any() else None
+    negative = mask_of(lambda values: values < 0, labels)
+    return None if negative is None else Offence(labels, negative, labels.clamp(min=0), "0 or more", low=0)
 
 
 def narrowed_index(indices: Tensor, source: Tensor, dim: int = 0) -> Offence | None:
@@ -118,19 +119,22 @@ def _outside(
 ) -> Offence | None:
     if size <= 0 or tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return None
-    wide = tensor.long()  # In uint8, the bounds themselves would wrap.
-    mask = (wide < low) | (wide >= size)
-    if ignore is not None:
-        mask &= wide != ignore
-    if read is not None:
-        mask &= read
-    if not mask.any():
+
+    def offends(values: Tensor, is_read: Tensor | bool = True) -> Tensor:
+        wide = values.long()  # In uint8, the bounds themselves would wrap.
+        return ((wide < low) | (wide >= size)) & is_read & (True if ignore is None else wide != ignore)
+
+    operands = (unexpanded(tensor),) if read is None else (tensor, read)
+    if (mask := mask_of(offends, *operands)) is None:
         return None
-    # The nearest class rather than the ignored one: a loss with every target ignored is NaN.
-    safe = torch.where(mask, wide.clamp(0, size - 1), wide).to(tensor.dtype)
+    safe = operands[0].clone()
+    for part, is_bad in pieces(safe, mask):
+        # The nearest class rather than the ignored one: a loss with every target ignored is NaN.
+        part.copy_(torch.where(is_bad, part.long().clamp(0, size - 1), part))
+    mask, safe = mask.expand_as(tensor), safe.expand_as(tensor)
     allowed = f"[{low}, {size})" + ("" if ignore is None or low <= ignore < size else f" or {ignore}")
     offence = Offence(tensor, mask, safe, allowed, low, size - 1, ignore, size)
-    if tensor.dtype == torch.int32 and tensor.device.type == "cpu" and (wide[mask] == _INT32_MIN).all():
+    if tensor.dtype == torch.int32 and tensor.device.type == "cpu" and (tensor[mask] == _INT32_MIN).all():
         offence.cuda = False
         offence.note = "This is what a NaN cast to int32 becomes on the CPU. On CUDA it becomes 0, a valid index."
     return offence

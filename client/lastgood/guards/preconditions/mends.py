@@ -10,6 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lastgood.tensors.pieces import unexpanded
+
+EVEN_CHANCE = 0.5  # not the nearest bound, where the gradient of a cross entropy overflows float16
 _MASKS = (torch.bool, torch.uint8)
 _GROUP_ALIGNMENT = 8  # 16 bytes of bfloat16
 
@@ -25,10 +28,8 @@ def extent(source: Tensor | int, dim: int) -> int:
 def _within(indices: Tensor, size: int, low: int = 0) -> Tensor | None:
     if size <= 0 or indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         return None
-    compact, kind = indices, torch.iinfo(indices.dtype)
-    for dim, stride in enumerate(indices.stride()):
-        if stride == 0 and indices.numel():  # an expanded index stays one: kernels add up in another order for it
-            compact = compact.narrow(dim, 0, 1)
+    # An expanded index stays one: kernels add up in another order for it.
+    compact, kind = unexpanded(indices), torch.iinfo(indices.dtype)
     safe = (
         compact.clamp(low, size - 1) if kind.bits == 64 else compact.clamp(max(low, kind.min), min(size - 1, kind.max))
     )
@@ -105,8 +106,7 @@ def advanced_index(indices: Sequence[Tensor | None], source: Tensor) -> list[Ten
 
 
 def probability(tensor: Tensor) -> Tensor | None:
-    """Not the nearest bound, where the gradient of a cross entropy overflows float16."""
-    return torch.where((tensor >= 0) & (tensor <= 1), tensor, 0.5) if tensor.is_floating_point() else None
+    return torch.where((tensor >= 0) & (tensor <= 1), tensor, EVEN_CHANCE) if tensor.is_floating_point() else None
 
 
 def non_negative(tensor: Tensor) -> Tensor:
@@ -164,14 +164,18 @@ def group_offsets(offsets: Tensor, a: Tensor, b: Tensor) -> Tensor | None:
     return ends if multiple == 1 else torch.cat([ends[:-1] - ends[:-1] % multiple, ends[-1:]])
 
 
+def spread_mask(mask: Tensor, destination: Tensor) -> Tensor | None:
+    try:
+        return mask.expand(torch.broadcast_shapes(mask.shape, destination.shape)) if mask.dtype == torch.bool else None
+    except RuntimeError:
+        return None
+
+
 def mask_fits(mask: Tensor, destination: Tensor, source: Tensor | Sequence[int]) -> Tensor | None:
     """`source` is a tensor in the forward op and its shape in the backward op."""
     available = source.numel() if isinstance(source, Tensor) else math.prod(source)
-    try:
-        spread = mask.expand(torch.broadcast_shapes(mask.shape, destination.shape))
-    except RuntimeError:
-        return None
-    return spread & (spread.flatten().cumsum(0) <= available).view(spread.shape) if mask.dtype == torch.bool else None
+    spread = spread_mask(mask, destination)
+    return None if spread is None else spread & (spread.flatten().cumsum(0) <= available).view(spread.shape)
 
 
 def adding_up_to(counts: Tensor, total: int) -> Tensor:

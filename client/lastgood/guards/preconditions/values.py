@@ -8,21 +8,23 @@ from torch import Tensor
 
 from lastgood.guards.preconditions import mends
 from lastgood.guards.preconditions.violation import Offence
+from lastgood.tensors.pieces import any_is, count, mask_of
 
 
 def probability(tensor: Tensor) -> Offence | None:
-    mask = ~((tensor >= 0) & (tensor <= 1))
-    if not tensor.is_floating_point() or not mask.any():
+    if not tensor.is_floating_point() or (mask := mask_of(lambda p: ~((p >= 0) & (p <= 1)), tensor)) is None:
         return None
-    return Offence(tensor, mask, mends.probability(tensor), "[0, 1]", low=0, high=1)
+    return Offence(tensor, mask, tensor.masked_fill(mask, mends.EVEN_CHANCE), "[0, 1]", low=0, high=1)
 
 
 def non_negative(tensor: Tensor) -> Offence | None:
-    mask = ~(tensor >= 0)
-    return Offence(tensor, mask, tensor.masked_fill(mask, 0), "0 or more", low=0) if mask.any() else None
+    mask = mask_of(lambda values: ~(values >= 0), tensor)
+    return None if mask is None else Offence(tensor, mask, tensor.masked_fill(mask, 0), "0 or more", low=0)
 
 
 def sampling_weights(weights: Tensor) -> Offence | None:
+    if not any_is(lambda values: ~(values.isfinite() & (values >= 0)), weights) and weights.any(-1).all():
+        return None
     if (mask := mends.bad_weights(weights)) is None or not mask.any():
         return None
     return Offence(weights, mask, weights.masked_fill(mask, 1), "finite and 0 or more, with a row sum above 0", low=0)
@@ -36,15 +38,15 @@ def true(condition: Tensor) -> Offence | None:
 
 
 def bag_offsets(offsets: Tensor, indices: Tensor) -> Offence | None:
-    count = indices.numel()
-    if (safe := mends.ordered_offsets(offsets, count)) is None:
+    size = indices.numel()
+    if (safe := mends.ordered_offsets(offsets, size)) is None:
         return None
     mask = offsets != safe
     if not mask.any():
         return None
-    offence = Offence(offsets, mask, safe, f"from 0, never decreasing, up to {count}", 0, count, size=count)
+    offence = Offence(offsets, mask, safe, f"from 0, never decreasing, up to {size}", 0, size, size=size)
     offence.cuda = bool(mask[1:].any())
-    offence.cpu = bool(mask[0] or offsets[-1] > count)
+    offence.cpu = bool(mask[0] or offsets[-1] > size)
     if not offence.cuda:
         offence.note = "CUDA reads the first offset as 0, whatever it is."
     elif not offence.cpu:
@@ -65,9 +67,10 @@ def group_offsets(offsets: Tensor, a: Tensor, b: Tensor) -> Offence | None:
 
 def mask_fits(mask: Tensor, destination: Tensor, source: Tensor | Sequence[int]) -> Offence | None:
     available = source.numel() if isinstance(source, Tensor) else math.prod(source)
-    safe = mends.mask_fits(mask, destination, source)
-    if safe is None or (selected := int(mask.expand(safe.shape).count_nonzero())) <= available:
+    spread = mends.spread_mask(mask, destination)
+    if spread is None or (selected := count(lambda chosen: chosen, spread)) <= available:
         return None
+    safe = mends.mask_fits(mask, destination, source)
     return Offence(mask, None, safe, f"at most {available} true elements", 0, available, size=available, found=selected)
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from lastgood.records import recording
+from lastgood.tensors.cuda_state import waiting_allowed
 from lastgood.tensors.torch_private import foreach_copy
 
 _NUMBERS = 64  # as many as fit in the smallest block of CUDA memory
@@ -153,7 +154,8 @@ class CudaDevice:
         return self._cuda.current_stream(self._device).query()
 
     def read(self, values: torch.Tensor) -> list[float]:
-        return values.tolist()
+        with waiting_allowed():
+            return values.tolist()
 
 
 def device_for(tensor: torch.Tensor) -> Device | None:

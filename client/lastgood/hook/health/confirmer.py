@@ -19,6 +19,7 @@ from lastgood.hook.state.window import MAX_STEPS, Entry, Window
 from lastgood.records.kinds import NonFinite
 from lastgood.records.spool import FrozenReason, Notice, SavedState
 from lastgood.spool.layout import STEP_SLOTS
+from lastgood.spool.reader import sent_bad_shards
 from lastgood.system.warnings import warn_once
 
 _EXIT_WAIT_SECONDS = 2.0
@@ -31,8 +32,8 @@ class Learns(Protocol):
 
 
 def _sent_bad_shards(measures: Measures, values: dict[str, float]) -> bool:
-    first_bad = 0 if "scale" in values else int(values.get("first_bad", 0))
-    return bool(measures.exchanged and measures.exchanged.sent_bad_shards(first_bad))
+    exchanged = measures.exchanged if values.get("first_bad") else None
+    return exchanged is not None and sent_bad_shards(values, exchanged.own_shards)
 
 
 class Confirmer:
@@ -50,7 +51,7 @@ class Confirmer:
         self.last_good = 0
         self._fault = 0  # the newest one's cause, until somebody acts on it
         self._spool, self._window, self._weights, self._screening = spool, window, weights, screening
-        self.state, self._policy = state, policy
+        self.state, self.policy = state, policy
         self._is_dropped = False  # the open step's update
         self._waiting: deque[Measures] = deque()
         self._dropped_update = -1  # the newest
@@ -107,10 +108,10 @@ class Confirmer:
                 self._screening.trained_well(measures.entry)
             return
         may_be_cleaned = fault == NonFinite.GRADIENT and not (guard or measures.is_left_to_script)
-        if self._policy != "record" and may_be_cleaned and measures.update > self._dropped_update:
+        if self.policy != "record" and may_be_cleaned and measures.update > self._dropped_update:
             return self._hold(self._undecided or measures)
         self._fault = guard or causes.of_non_finite(fault)
-        is_gated = self._policy == "stop" or (self._policy == "skip" and not measures.is_left_to_script)
+        is_gated = self.policy == "stop" or (self.policy == "skip" and not measures.is_left_to_script)
         if guard or (is_gated and fault != NonFinite.OVERFLOW):
             self._note_drop(measures, None if guard else fault, has_backward="gradient_norm" in values)
         elif first := self.health.note(number, time.monotonic(), trained="gradient_norm" in values):
@@ -129,7 +130,7 @@ class Confirmer:
         if fault := fault or (NonFinite.GRADIENT if _sent_bad_shards(measures, values) else None):
             if provenance.decide(exchanged, fault):
                 self._updates_before_fault = measures.earlier_updates
-            if self._policy != "record" and measures.ends_update:
+            if self.policy != "record" and measures.ends_update:
                 provenance.start_over(went_well=False)
         elif norm is not None and (measures.ends_update or not math.isfinite(norm)):
             provenance.start_over(went_well=math.isfinite(norm) and "scale" not in values)
@@ -137,7 +138,7 @@ class Confirmer:
 
     def _note_drop(self, measures: Measures, what: NonFinite | None, has_backward: bool) -> None:
         number, drop = measures.entry.number, causes.describe(self._fault)
-        if self._policy == "stop":
+        if self.policy == "stop":
             drop.outcome = "stopped"
         elif not measures.feeds_update:
             drop.outcome = "evaluation"

@@ -29,9 +29,10 @@ class Exchanged:
     reduced: int = 0  # values, in its backward pass
     covers_gradients: bool = False  # they are all of the step's gradients
 
-    def sent_bad_shards(self, first_bad: int) -> bool:
-        """This rank's own shard of the reduced gradient need not show that."""
-        return first_bad > 0 and self.sums[first_bad - 1] == (CameFrom.OWN, True)
+    @property
+    def own_shards(self) -> int:
+        """A bit for each sum of gradients that this rank sent to be sharded. Sums count from 1."""
+        return sum(1 << number for number, kind in enumerate(self.sums, 1) if kind == (CameFrom.OWN, True))
 
 
 class Exchanges:

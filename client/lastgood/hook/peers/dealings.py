@@ -15,7 +15,7 @@ from lastgood.intercept.collectives import Exchange
 from lastgood.records.captures import UnusedParameters
 from lastgood.steps.tracker import Step, StepTracker
 from lastgood.tensors import statistics
-from lastgood.tensors.torch_private import local_part, storage_id
+from lastgood.tensors.torch_private import are_gradients_in_flight, local_part, storage_id
 
 _SMALL, _FIRST_STEPS = 64, 64
 
@@ -39,7 +39,9 @@ class Dealings:
             self._exchanges.is_sharded, measures.exchanged = self._spool.identity.sharded, self._exchanges.step
 
     def note_sums(self, measures: Measures) -> None:
-        if self._exchanges and (first_bad := self._exchanges.first_bad()) is not None:
+        if self._exchanges and are_gradients_in_flight():  # and so are their sums
+            self._exchanges.step.is_complete = False
+        elif self._exchanges and (first_bad := self._exchanges.first_bad()) is not None:
             measures.put("first_bad", first_bad)
 
     def handle(self, event: events.Event) -> None:

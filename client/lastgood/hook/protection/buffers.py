@@ -6,6 +6,8 @@ import torch
 
 from lastgood.steps.models import Models, Weight
 from lastgood.system.warnings import warn_once
+from lastgood.tensors.cuda_state import waiting_allowed
+from lastgood.tensors.pieces import any_is
 from lastgood.tensors.torch_private import foreach_copy, local_part
 
 _MAX_BYTES = 128 << 20  # a quantized model keeps its weights in buffers, and the GPU has no room for a copy
@@ -48,9 +50,12 @@ class SavedBuffers:
             with torch.inference_mode(False):
                 self._copies = {n: self._copies[n] if self._fits(n, t) else t.clone() for n, t in live.items()}
 
+    @waiting_allowed()
     def restore(self) -> None:
         for name, tensor in self._live().items():
-            if self._fits(name, tensor) and not tensor.equal(self._copies[name]):  # a constant may be an expanded view
+            if self._fits(name, tensor) and any_is(
+                torch.ne, tensor, self._copies[name]
+            ):  # a constant may be an expanded view
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.copy_(self._copies[name])
 

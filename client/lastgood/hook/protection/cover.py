@@ -38,6 +38,13 @@ def describe(policy: str, peers: Peers | None, *, has_loader: bool, has_optimize
     return f"{text}. It does not cover {'; '.join(missing)}" if missing else text
 
 
+def bypassed(policy: str, how: str) -> str:
+    return (
+        f"--on-fault {policy} cannot hold back an update, since {how}. "
+        "It does not cover device-side asserts or NaN: the job meets them as it would without lastgood"
+    )
+
+
 class Counts(NamedTuple):
     samples: int  # different ones
     skips: int

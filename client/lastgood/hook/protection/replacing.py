@@ -58,7 +58,8 @@ class Replacer:
             notice.skipped = len(rebuilt.bad)
             good = rebuilt.indices if isinstance(rebuilt.indices, list) else []
             self._training.note_replacement(pass_, notice.message)
-            self._skips.add(Skip(pass_, rebuilt.bad, cause, Family.NONE, good, _is_transient(failed.error)), notice)
+            skip = Skip(pass_, loader, rebuilt.bad, cause, Family.NONE, good, _is_transient(failed.error))
+            self._skips.add(skip, notice)
         else:
             warn_once("refetched", f"the batch of step {step} loaded at the second try, after {cause}", about=step)
         return rebuilt

@@ -25,6 +25,7 @@ _SECOND_TRY_SECONDS = 60.0
 
 class Skip(NamedTuple):
     pass_: Pass
+    loader: Any
     samples: list[int]  # none in a stream
     cause: str
     family: Family
@@ -36,7 +37,6 @@ class _Doubtful(NamedTuple):
     """Samples that have failed to load once. The file server may only have been away."""
 
     skip: Skip
-    loader: Any
     due: float
 
 
@@ -72,20 +72,20 @@ class Skips:
             )
 
     def _name_and_list(self, skip: Skip) -> str:
-        loader = skip.pass_.loader()
+        loader = skip.loader
         names = {index: self._name(loader.dataset, index) for index in skip.samples[:_NAMES_SHOWN]}
         shown = "".join(f"; {index} is {name}" for index, name in names.items() if name)
         if skip.beside is None:
             return f"{shown}; {self._list(loader.dataset, skip.samples, skip.cause)}"
         if not skip.is_transient:
-            self._doubtful.append(_Doubtful(skip, loader, time.monotonic() + _SECOND_TRY_SECONDS))
+            self._doubtful.append(_Doubtful(skip, time.monotonic() + _SECOND_TRY_SECONDS))
         return shown
 
     def try_again(self, *, is_last_chance: bool = False) -> None:
         """Lists the samples that still do not load, a minute after their error or once their pass is over."""
         waiting, self._doubtful = self._doubtful, []
         for doubtful in waiting:
-            skip, loader = doubtful.skip, doubtful.loader
+            skip, loader = doubtful.skip, doubtful.skip.loader
             if not (is_last_chance or skip.pass_.is_over or time.monotonic() > doubtful.due):
                 self._doubtful.append(doubtful)
             elif bad := still_bad(loader, skip.samples, skip.beside or []):

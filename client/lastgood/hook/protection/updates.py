@@ -157,7 +157,7 @@ class Updates:
         peers = self._peers_of(None)
         is_sharded = peers.groups and not peers.replicated  # FSDP keeps gradients elsewhere while they accumulate
         self._had_gradients = not is_sharded and any(each.grad is not None for each in self._models.trained())
-        if not self.has_optimizer and self._is_bypassed():
+        if not self.has_optimizer and self._is_bypassed() and not torch_private.are_gradients_in_flight():
             self.is_dropped(None, is_scaled=is_scaled)
             self._round.add(id(None))
 

@@ -30,6 +30,7 @@ from lastgood.steps.models import Models, Weight
 from lastgood.system import locks
 from lastgood.tensors import sharding
 from lastgood.tensors.contents import as_tensor
+from lastgood.tensors.cuda_state import waiting_allowed
 from lastgood.tensors.torch_private import is_sharded, local_part
 
 _WRITING_SHARE = 0.8  # of the time allowed; the rest is for the disk to take what was written
@@ -127,6 +128,7 @@ class ExactState:
         )
         return self._shards
 
+    @waiting_allowed()
     def _save_in_time(self, step: int, identity: Identity) -> SavedState:
         """A write to a file server can block for any time, so a thread does it. It reads nothing past the deadline."""
         seconds, done = streaming.time_allowed(), Future[SavedState]()

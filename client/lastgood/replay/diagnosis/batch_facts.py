@@ -13,6 +13,7 @@ from lastgood.batches.sources import length_of
 from lastgood.batches.structure import take_apart
 from lastgood.records.conclusions import BadOperand, ClassList, Survey
 from lastgood.tensors.contents import as_tensor, dtype_name
+from lastgood.tensors.pieces import mask_of
 
 _SURVEY_SECONDS = 3.0
 _SURVEY_SAMPLES = 512
@@ -29,8 +30,9 @@ def offending_fields(batch: Any, operand: BadOperand | None) -> dict[str, torch.
     """The fields that are most like the op's operand and hold its offending values, or NaN; with where they do."""
     fields = fields_of(batch)
     if operand is None or not operand.values or not all(map(math.isfinite, operand.values)):
-        masks = {path: ~tensor.isfinite() for path, tensor in fields.items() if tensor.is_floating_point()}
-        return {path: mask for path, mask in masks.items() if mask.any()}
+        floats = {path: tensor for path, tensor in fields.items() if tensor.is_floating_point()}
+        found = ((path, mask_of(lambda values: ~values.isfinite(), tensor)) for path, tensor in floats.items())
+        return {path: mask for path, mask in found if mask is not None}
     wanted = torch.tensor(list(map(float, operand.values)), dtype=torch.float64)
     masks = {
         path: torch.isin(tensor.double(), wanted)

@@ -17,9 +17,11 @@ from lastgood.records.conclusions import Failure, FirstNonFinite
 from lastgood.records.kinds import Phase
 from lastgood.records.places import Place, Site
 from lastgood.replay.diagnosis import causes, non_finite
+from lastgood.replay.diagnosis.forward_places import ForwardPlaces, Made, is_custom
 from lastgood.replay.diagnosis.non_finite import Trail, Trails
 from lastgood.system import frames
 from lastgood.tensors import torch_private
+from lastgood.tensors.pieces import is_finite
 
 _WRAPPERS = ("DTensor", "AsyncCollectiveTensor")
 OpCall = tuple[Any, tuple[Any, ...], dict[str, Any]]  # the op, its arguments and its keywords
@@ -59,7 +61,7 @@ class Guard(torch_private.TorchDispatchMode):
         self.on_checked: Callable[[Site, torch.Tensor], None] | None = None
         self._observer = observer
         self._name_of = name_of
-        self._forward_places: dict[int, tuple[Place | None, torch.nn.Module | None, str]] = {}
+        self._places = ForwardPlaces()
 
     def install(self) -> None:
         """Before the script starts, so that the guard lies below any mode of the script's own."""
@@ -103,19 +105,21 @@ class Guard(torch_private.TorchDispatchMode):
     def _is_on(self) -> bool:
         return self.checks_loaders or (not loading.is_active and self._observer.is_watching())
 
-    def _site(self, op: str) -> Site:
+    def _made(self, op: str, node: Any) -> Made:
         """A backward op is named by the forward op that it differentiates."""
-        if (node := torch_private.backward_node_number()) is not None:
-            place, module, op = self._forward_places.get(node, (frames.here(), None, op))
-            phase = Phase.BACKWARD
-        else:
-            place, module = frames.here(), _calling_module()
-            phase = Phase.OPTIMIZER if _in_optimizer() else Phase.FORWARD
+        if node is None or (torch.is_grad_enabled() and is_custom(node)):  # which runs a checkpoint's forward ops again
+            return Made(frames.here(), _calling_module(), op)
+        return self._places.of(node) or Made(frames.here(), None, op)
+
+    def _site(self, op: str) -> Site:
+        place, module, op = self._made(op, node := torch_private.backward_node())
+        phase = Phase.BACKWARD if node is not None else Phase.OPTIMIZER if _in_optimizer() else Phase.FORWARD
         path = None if module is None else self._name_of(module)
         return Site(**vars(place or Place()), op=op, phase=phase, module=path)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self._places.mark()
         if not hasattr(op, "overloadpacket") or not self._is_on():
             return op(*args, **kwargs)
         if any(hasattr(kind, "_local_tensor") or kind.__name__ in _WRAPPERS for kind in types):
@@ -133,14 +137,14 @@ class Guard(torch_private.TorchDispatchMode):
                     return result
         if not self.follows_non_finite:
             return op(*args, **kwargs)
-        if torch.is_grad_enabled() or any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args):
-            self._note_forward_place(name)
-        return op(*args, **kwargs) if op.is_view else self._run_and_follow(op, name, args, kwargs)
-
-    def _note_forward_place(self, name: str) -> None:
-        number = torch_private.next_node_number() - 1  # autograd has made the op's node before a mode sees the op
-        if number not in self._forward_places and torch_private.backward_node_number() is None:
-            self._forward_places[number] = frames.here(), _calling_module(), name
+        node, has_gradient = torch_private.backward_node(), torch.is_grad_enabled()
+        is_tracked = has_gradient or any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        if node is None and is_tracked and self._places.lacks_newest():
+            self._places.note_newest(self._made(name, None))
+        result = op(*args, **kwargs) if op.is_view else self._run_and_follow(op, name, args, kwargs)
+        if node is not None and has_gradient and name != "detach":
+            self._places.note_in_backward(result, self._made(name, node))
+        return result
 
     def _run_and_follow(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = non_finite.flatten([*args, *(value for key, value in kwargs.items() if key != "out")])
@@ -149,13 +153,13 @@ class Guard(torch_private.TorchDispatchMode):
         early = None
         # BatchNorm writes to its running statistics, though its schema does not say so.
         statistics = [tensor for tensor in inputs if tensor.dim() == 1] if "batch_norm" in name else []
-        if statistics or (written and not all(map(non_finite.is_finite, written))):
+        if statistics or (written and not all(map(is_finite, written))):
             early = self.trails.inherited(inputs, given, self._site(name))
         result = op(*args, **kwargs)
         for output in {id(t): t for t in [*non_finite.float_tensors([result]), *written]}.values():
             if name.startswith(non_finite.UNINITIALISED):
                 self.trails.mark(output, non_finite.GARBAGE)
-            elif not non_finite.is_finite(output):
+            elif not is_finite(output):
                 site = self._site(name)
                 unwritten = [tensor for tensor in inputs if not any(tensor is other for other in written)]
                 inherited = self.trails.inherited(unwritten, given, site) if early is None else early
@@ -164,7 +168,7 @@ class Guard(torch_private.TorchDispatchMode):
                     trail = Trail(replace(trail.first, cause=causes.of(op, name, args, kwargs, output)))
                 elif trail.first and not trail.first.masked_at and causes.multiplies_nan_by_zero(name, args):
                     trail = Trail(replace(trail.first, masked_at=Place(**fields_of(site, Place))))
-                for spoiled in (output, *(tensor for tensor in statistics if not non_finite.is_finite(tensor))):
+                for spoiled in (output, *(tensor for tensor in statistics if not is_finite(tensor))):
                     self.trails.mark(spoiled, trail)
                 if trail.first:
                     self._observer.made_non_finite(trail.first)

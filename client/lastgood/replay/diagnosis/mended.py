@@ -20,7 +20,7 @@ class Mended:
         if violation.mask is not None and not violation.tensor.requires_grad:
             with contextlib.suppress(RuntimeError):  # an expanded view cannot be written to
                 tensor = violation.tensor.data  # so autograd does not see the change
-                original = tensor.clone()
+                original = tensor.to("cpu", copy=True)
                 tensor.masked_fill_(violation.mask, 0)
                 self._originals.append((tensor, original))
 

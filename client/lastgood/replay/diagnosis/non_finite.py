@@ -15,10 +15,12 @@ from lastgood.records.conclusions import FirstNonFinite
 from lastgood.records.kinds import Phase
 from lastgood.records.places import OpPlace, Site
 from lastgood.tensors.contents import dtype_name
+from lastgood.tensors.pieces import any_is, count, finite_range, is_finite
 from lastgood.tensors.torch_private import DisableTorchDispatch, local_part, storage_id
 
 UNINITIALISED = ("empty", "new_empty", "resize", "set_", "_resize_output", "_efficientzerotensor")
 _MAX_PATH = 12
+_COPIES = ("_to_copy", "copy_", "clone", "_pin_memory")
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,10 @@ def float_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     ]
 
 
-def is_finite(tensor: torch.Tensor) -> bool:
-    return bool((tensor if tensor.element_size() > 1 else tensor.float()).isfinite().all())
-
-
 def _first_seen(tensor: torch.Tensor, site: Site) -> FirstNonFinite:
-    values = tensor.detach() if tensor.element_size() > 1 else tensor.detach().float()
-    nans = int(values.isnan().sum())
+    nans = count(torch.isnan, tensor)
     first = FirstNonFinite(**vars(site), total=tensor.numel(), dtype=dtype_name(tensor.dtype))
-    return replace(first, value="nan" if nans else "inf", count=nans or int(values.isinf().sum()))
-
-
-def extent(tensor: torch.Tensor) -> list[float] | None:
-    finite = tensor.detach().abs() if tensor.is_complex() else tensor.detach().double()
-    finite = finite[finite.isfinite()]
-    return [finite.min().item(), finite.max().item()] if finite.numel() else None
+    return replace(first, value="nan" if nans else "inf", count=nans or count(torch.isinf, tensor))
 
 
 class Trails:
@@ -89,7 +80,7 @@ class Trails:
         found = [(DELIBERATE, math.isnan(x)) for x in scalars if isinstance(x, float) and not math.isfinite(x)]
         for tensor in inputs:
             if not is_finite(tensor):
-                has_nan = bool(tensor.isnan().any())
+                has_nan = any_is(torch.isnan, tensor)
                 unseen = Trail(replace(_first_seen(tensor, site), op=None, before=site.op))
                 found.append((self.of(tensor) or (unseen if has_nan else DELIBERATE), has_nan))
         return found
@@ -98,7 +89,7 @@ class Trails:
         self, output: torch.Tensor, inherited: list[tuple[Trail, bool]], inputs: list[torch.Tensor], site: Site
     ) -> Trail:
         """The trail of an op's non-finite output."""
-        has_nan = bool(output.isnan().any())
+        has_nan = any_is(torch.isnan, output)
         real = [trail.first for trail, nan in sorted(inherited, key=lambda item: item[1] != has_nan) if trail.first]
         if real:
             return Trail(_extended(real[0], site))
@@ -106,12 +97,13 @@ class Trails:
             return GARBAGE
         if inherited and (not has_nan or any(nan for _, nan in inherited)):
             return DELIBERATE
-        extents = [extent(tensor) for tensor in inputs[:3]]
+        extents = [finite_range(tensor) for tensor in inputs[:3]]
         return Trail(replace(_first_seen(output, site), inputs=extents, from_infinite_mask=bool(inherited)))
 
 
 def _extended(first: FirstNonFinite, site: Site) -> FirstNonFinite:
     last = first.path[-1] if first.path else first
-    if site.file is None or (last.file, last.line) == (site.file, site.line) or len(first.path) >= _MAX_PATH:
+    is_copy = site.op in _COPIES  # as to the GPU, which tells the reader nothing
+    if is_copy or site.file is None or (last.file, last.line) == (site.file, site.line) or len(first.path) >= _MAX_PATH:
         return first
     return replace(first, path=[*first.path, OpPlace(op=site.op, file=site.file, line=site.line)])

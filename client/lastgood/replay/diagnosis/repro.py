@@ -9,6 +9,7 @@ import torch
 
 from lastgood.guards.preconditions import Violation, schemas
 from lastgood.guards.preconditions.schemas import OpOverload
+from lastgood.tensors.pieces import unexpanded
 
 _SCRIPT = '''"""{summary}"""
 
@@ -77,7 +78,7 @@ class _Inputs:
         self._violation = violation
         self._max_bytes = max_bytes
         # The offending operand has the first claim on the space, wherever it stands in the call.
-        reserved = _unexpanded(violation.tensor).nbytes
+        reserved = unexpanded(violation.tensor).nbytes
         self._room = max_bytes - reserved if reserved <= max_bytes else max_bytes // 2
 
     def source(self, name: str, value: Any) -> str:
@@ -99,7 +100,7 @@ class _Inputs:
             tensor = tensor.detach().coalesce()
             parts = self._tensor(f"{name}.indices", tensor.indices()), self._tensor(f"{name}.values", tensor.values())
             return f"torch.sparse_coo_tensor({parts[0]}, {parts[1]}, {shape}, check_invariants=True)"
-        compact = _unexpanded(tensor)
+        compact = unexpanded(tensor)
         if tensor is self._violation.tensor:
             if compact.nbytes > self._max_bytes and self._violation.mask is not None:
                 return self._offending_elements(name, tensor, self._violation.mask)
@@ -127,11 +128,3 @@ class _Inputs:
         # A copy, because safetensors refuses views and tensors that share memory.
         self.tensors[name] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         return f'inputs["{name}"]'
-
-
-def _unexpanded(tensor: torch.Tensor) -> torch.Tensor:
-    """Undoes `expand`, which makes the index of a gather far larger than its storage."""
-    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
-        if size > 1 and stride == 0:
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor

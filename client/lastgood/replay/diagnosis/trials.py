@@ -19,7 +19,7 @@ from lastgood.records.kinds import Family, NonFinite, Origin, Phase
 from lastgood.records.recording import RecordedBatch, RecordedStep
 from lastgood.records.replays import FailsBy, TrialsPlan, TrialsResult
 from lastgood.replay import claims, exchange
-from lastgood.replay.diagnosis import batch_facts, non_finite, tokens
+from lastgood.replay.diagnosis import batch_facts, tokens
 from lastgood.replay.diagnosis.experiments import Trial
 from lastgood.replay.diagnosis.guard import Guard, OpCall
 from lastgood.replay.diagnosis.investigation import Investigation, TrialSequence
@@ -34,6 +34,7 @@ from lastgood.replay.standins.traffic import traffic
 from lastgood.steps.errors import signature
 from lastgood.steps.tracker import Step
 from lastgood.system import frames
+from lastgood.tensors.pieces import is_finite
 
 _RERUN_LEAD = 2  # steps before the failing one that a rerun guards
 _MAX_FETCHED_AHEAD = 64
@@ -241,7 +242,7 @@ class Trials(Player[Trial]):
     def _note_violation(self, violation: Violation, failure: Failure, call: OpCall | None) -> None:
         operand = replace(violation.bad_operand(), counts_up=batch_facts.counts_up(violation.tensor))
         self._found.failure = replace(failure, operand=operand, source=frames.source_around(failure))
-        if violation.tensor.is_floating_point() and not non_finite.is_finite(violation.tensor):
+        if violation.tensor.is_floating_point() and not is_finite(violation.tensor):
             self._note_trail([violation.tensor])
         if self.recording.contents and call:
             with contextlib.suppress(OSError):

@@ -38,6 +38,7 @@ from lastgood.steps.errors import describe_error
 from lastgood.steps.tracker import Step, StepTracker
 from lastgood.system import documents
 from lastgood.tensors import rng, statistics, torch_private
+from lastgood.tensors.pieces import any_is
 
 Test = TypeVar("Test")  # what a player tries out with a batch
 _exit = os._exit
@@ -267,7 +268,7 @@ class Player(Generic[Test]):
             return
         with torch_private.DisableTorchDispatch():
             for bad in state.non_finite([tensor.detach()]):
-                if what != NonFinite.OUTPUT or not bool((bad.float() < math.inf).all()):
+                if what != NonFinite.OUTPUT or any_is(lambda values: ~(values < math.inf), bad):
                     self.went_non_finite(what, [bad])
 
     def step_ended(self, step: Step[Delivery[Test]]) -> None:

@@ -10,6 +10,7 @@ from lastgood.batches.structure import tensors_in
 from lastgood.records.batches import WeightEntry
 from lastgood.steps.models import Models
 from lastgood.tensors import statistics
+from lastgood.tensors.pieces import any_is, count, is_finite
 from lastgood.tensors.torch_private import local_part
 
 
@@ -23,9 +24,9 @@ def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 def _is_spoiled(value: torch.Tensor, live: torch.Tensor) -> bool:
     """Such weights are the fault's effect, and would make any batch fail. A -inf that the script set itself is not."""
-    if not value.is_floating_point() or statistics.all_finite([value]) or (own := local_part(live)) is None:
+    if is_finite(value) or (own := local_part(live)) is None:
         return False
-    return own.shape != value.shape or bool((~value.isfinite() & own.detach().cpu().isfinite()).any())
+    return own.shape != value.shape or any_is(lambda new, old: ~new.isfinite() & old.cpu().isfinite(), value, own)
 
 
 class WeightLoader:
@@ -131,18 +132,18 @@ def forget_non_finite_moments(models: Models) -> None:
     """Steps on other weights than the job's may have left them in an optimizer."""
     for optimizer in models.optimizers().values():
         for tensor in non_finite(_tensors_of(optimizer.state)):
-            assign(tensor, torch.zeros_like(tensor))
+            assign(tensor, tensor.new_zeros(()).expand_as(tensor))
 
 
 def non_finite(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     local = (local_part(tensor) for tensor in tensors)
-    return [tensor for tensor in local if tensor is not None and not statistics.all_finite([tensor])]
+    return [tensor for tensor in local if tensor is not None and not is_finite(tensor)]
 
 
 def count_non_finite(tensors: list[torch.Tensor]) -> dict[int, tuple[int, int]]:
     """The NaNs and the infinities of each tensor that has any, by its id."""
     odd = ((tensor, local) for tensor in tensors for local in non_finite([tensor]))
-    return {id(tensor): (int(local.isnan().sum()), int(local.isinf().sum())) for tensor, local in odd}
+    return {id(tensor): (count(torch.isnan, local), count(torch.isinf, local)) for tensor, local in odd}
 
 
 def newly_non_finite(tensors: list[torch.Tensor], before: dict[int, tuple[int, int]]) -> list[torch.Tensor]:

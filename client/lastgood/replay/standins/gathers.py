@@ -3,10 +3,11 @@
 It uses FSDP's private parts. tests/alone/test_gathers.py fails when torch changes one.
 """
 
+import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,16 @@ from lastgood.tensors.sharding import Shard
 Parts = Callable[[int], Tensor]  # the flat shard at each place in the group, on the host
 _FSDP2 = ("torch.distributed.fsdp._fully_shard", "torch.distributed._composable.fsdp")  # and before torch 2.6
 _FSDP1 = "torch.distributed.fsdp._flat_param:FlatParamHandle"
+
+
+@contextlib.contextmanager
+def _between_streams(device: torch.device) -> Iterator[None]:
+    """FSDP gathers on a stream of its own, and may read the result on yet another."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    yield
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 class Gathers:
@@ -106,7 +117,7 @@ class Gathers:
         if parts is None:
             self.has_repeated = True
             return
-        with torch_private.DisableTorchDispatch():
+        with torch_private.DisableTorchDispatch(), _between_streams(rows.device):
             for place in (place for place in range(len(rows)) if place != own):
                 first = parts(place).to(dtype or rows.dtype).view(rows.dtype)
                 if (count := rows.shape[1] // max(1, len(first))) <= 1:

@@ -6,23 +6,23 @@ import shutil
 import pytest
 import torch
 
+from lastgood.hook.health.exchanges import Exchanges
 from lastgood.intercept import events
 from lastgood.intercept.boundary import boundary
+from lastgood.intercept.collectives import Exchange
 from lastgood.records.captures import Ending
 from lastgood.records.codec import from_json, to_json
 from lastgood.relay.fault_log import step_at_fault
+from lastgood.replay.standins.gathers import Gathers
 from lastgood.spool.reader import SpoolReader
-from tests.support.lagging_device import ERROR, LaggingDevice
+from tests.support.held_device import ERROR
+
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
-@pytest.fixture
-def device(monkeypatch):
-    return LaggingDevice(monkeypatch)
-
-
-def test_the_double_notices_a_wait(device):
-    torch.ones(1).item()
-    assert device.offences == ["waited for the device in Tensor.item"]
+def test_a_wait_is_noticed(device):
+    torch.ones(1, device="cuda").item()
+    assert device.other_waits == 1
 
 
 @pytest.mark.parametrize("lag", [1, 3, 20, 50])
@@ -30,10 +30,11 @@ def test_the_failing_step_survives_however_far_the_host_ran_ahead(rig, device, l
     job = rig(device)
     for number in range(1, 31 + lag):
         job.step(fault=number == 30, lag=lag)
-    device.raises = True
+    device.finish()
+    launched = device.runtime.launched.value
     boundary.emit(events.Failed(RuntimeError(ERROR)))
     boundary.emit_exit(events.Exiting())
-    assert device.offences == []
+    assert (device.other_waits, device.runtime.launched.value) == (0, launched)
 
     bundle = job.seal()
     steps = {step["step"]: step for step in bundle.manifest["recording"]["steps"]}
@@ -71,7 +72,7 @@ def test_a_fault_is_put_in_the_step_of_the_side_that_had_it(rig, device, ending,
 
 def test_a_value_is_taken_when_it_is_given_and_a_non_finite_one_stays(rig, device):
     def track(_loss):
-        value = torch.ones(1, requires_grad=True) * 1
+        value = torch.ones(1, requires_grad=True, device="cuda") * 1
         for name, factor in (("later", 2), ("later", 3), ("sticks", math.inf), ("sticks", 1)):
             boundary.emit(events.Tracked(name, given := value * factor))
             given.zero_()
@@ -84,15 +85,14 @@ def test_a_value_is_taken_when_it_is_given_and_a_non_finite_one_stays(rig, devic
     assert fields[0].max == 3
 
 
-@pytest.mark.parametrize("shares", [True, False])
-def test_statistics_arrive_late_and_right(rig, monkeypatch, shares):
-    device = LaggingDevice(monkeypatch, shares)
+@pytest.mark.parametrize(("device", "shares"), [(True, True), (False, False)], indirect=["device"])
+def test_statistics_arrive_late_and_right(rig, device, shares):
     job = rig(device)
     losses = [job.step(extra=lambda loss: boundary.emit(events.Tracked("twice", 2 * loss))).detach() for _ in range(10)]
-    assert device.offences == []
+    assert device.other_waits == 0
     steps = to_json(SpoolReader(job.spool).recent_statistics(10))
     assert [step["confirmed"] for step in steps[:5]] == [True] * 5 and not any(s["confirmed"] for s in steps[6:])
-    assert [step["loss"] for step in steps[:5]] == [loss.item() for loss in losses[:5]]
+    assert [step["loss"] for step in steps[:5]] == [device.peek(loss).item() for loss in losses[:5]]
     assert steps[0]["fields"][-1] == {
         "name": "twice",
         "dtype": "",
@@ -109,7 +109,7 @@ def test_a_nan_that_lands_late_still_freezes_its_own_batch(rig, device):
     job = rig(device)
     for number in range(1, 60):
         job.step(poison=number == 12, lag=6)
-    assert device.offences == []
+    assert device.other_waits == 0
     (frozen,) = job.spool.glob("frozen-*")
     bundle = job.seal(frozen, "non_finite")
     failing = next(step for step in bundle.manifest["recording"]["steps"] if not step["good"])
@@ -121,7 +121,7 @@ def test_inputs_that_are_already_on_the_device_are_copied_without_waiting(rig, d
     job = rig(device)
     for number in range(1, 13):
         job.step(fault=number == 10, lag=2, from_loader=False)
-    assert device.offences == []
+    assert device.other_waits == 0
     bundle = job.seal()
     batches = {step["step"]: step["batches"][0] for step in bundle.manifest["recording"]["steps"]}
     assert torch.equal(job.tensors(bundle, batches[10])['batch["args"][1]'], torch.full((3,), 10.0))
@@ -136,17 +136,20 @@ def test_a_check_is_read_only_once_its_step_has_landed(rig, device):
     assert notices() == [None]
     for _ in range(6):
         job.step()
-    assert device.offences == []
+    assert device.other_waits == 0
     assert [(event.kind, event.step, event.message) for event in notices()] == [("check", 2, "the loss is negative")]
 
 
 def test_meeting_the_fault_first_is_silent_and_is_the_last_use_of_the_device(rig, device, capsys):
     job = rig(device)
     job.step(fault=True)
-    device.raises = True
-    job.step()
-    job.step()
-    assert device.offences == ["used the device after its fault"]  # the call by which it found out
+    device.finish()
+    launched = []
+    for _ in range(2):
+        job.fetch([torch.ones(3, 4), torch.ones(3)])
+        boundary.emit(events.ForwardStarting(job.model, (), {}))
+        launched.append(device.runtime.launched.value)
+    assert launched[0] == launched[1] and boundary.listener is None
     assert job.recorder.spool.ending.error.family == "unknown_assert"
     assert capsys.readouterr().err == ""
 
@@ -158,7 +161,7 @@ def test_a_spool_that_is_deleted_under_queued_copies_is_made_again(rig, device, 
         job.step(fault=number == 13, from_loader=from_loader)
         if number == 10:
             shutil.rmtree(job.spool)
-    device.raises = True
+    device.finish()
     boundary.emit(events.Failed(RuntimeError(ERROR)))
 
     bundle = job.seal()
@@ -167,3 +170,19 @@ def test_a_spool_that_is_deleted_under_queued_copies_is_made_again(rig, device, 
     for number in (10, 13):
         assert any(tensor.eq(number).all() for tensor in job.tensors(bundle, steps[number]["batches"][0]).values())
     assert bundle.manifest["recording"]["weights"]["snapshots"][-1]["step"] == 13
+
+
+def test_the_tap_never_waits_for_the_device(device):
+    exchanges = Exchanges(device)
+    exchanges.pass_starting(None, is_backward=True)
+    for value in (1.0, -math.inf, -math.inf):
+        exchanges.exchanging(Exchange.REDUCE, [torch.full((16,), value, device="cuda")])
+    assert (device.read(exchanges.first_bad()), device.other_waits) == (2, 0)
+
+
+def test_a_replay_fills_in_shards_after_their_gather_and_before_their_use(device):
+    gathers, owner, rows, seen = Gathers(), torch.nn.Module(), torch.zeros(2, 4, device="cuda"), []
+    shard = torch.ones(4, device="cuda")
+    gathers.recorded[id(owner)] = lambda _: (seen.append(device.is_idle()), shard)[1]
+    gathers._fill(owner, rows, 0)
+    assert (seen, device.is_idle(), rows.sum(1).tolist()) == ([True], True, [0, 4])

@@ -1,5 +1,7 @@
 """The gate against a device that runs behind the host, where no flag can be read without waiting."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,8 @@ from torch import nn
 
 from lastgood.errors import BadBatchError
 from lastgood.guards import kernels
+from lastgood.guards.flags import Flags
+from lastgood.hook.protection.buffers import SavedBuffers
 from lastgood.hook.protector import Protector
 from lastgood.hook.state.exact_state import ExactState
 from lastgood.intercept import events, registry
@@ -14,23 +18,25 @@ from lastgood.intercept.boundary import boundary
 from lastgood.records.spool import FrozenReason
 from lastgood.spool import layout
 from lastgood.system import documents
-from tests.hook.conftest import rig  # noqa: F401
-from tests.support.lagging_device import LaggingDevice
+from tests.preconditions import calls
 
-pytestmark = pytest.mark.skipif(not kernels.are_available(), reason="this torch has no get_kernel")
+pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
 
 
 class Job:
-    def __init__(self, rig=None):  # noqa: F811
+    def __init__(self, rig=None):
         torch.manual_seed(0)
         self.rig, self.model = rig, nn.Sequential(nn.Embedding(8, 4), nn.BatchNorm1d(4), nn.Linear(4, 3))
+        with rig.device.excusing_waits() if rig else contextlib.nullcontext():
+            self.model.cuda()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
         boundary.emit(events.OptimizerCreated(self.optimizer))
 
     def forward(self, shift=0, scale=1.0):
         ids = torch.tensor([1, 2, 5])
         if self.rig:
-            self.rig.fetch([self.rig.device.on_host(ids.clone())])
+            self.rig.fetch([ids])
+        ids = ids.cuda(non_blocking=True)
         boundary.emit(events.ForwardStarting(self.model, (ids,), {}))
         loss = F.cross_entropy(self.model(ids + shift), ids % 3) * scale
         if loss.requires_grad:
@@ -54,7 +60,7 @@ class Job:
 
     def assert_has_made(self, updates, micro_batches=1):
         boundary.listen(None)
-        assert self.rig.device.offences == []
+        assert self.rig.device.other_waits == 0
         bare = Job()
         for _ in range(updates):
             bare.update(*[{}] * micro_batches)
@@ -62,19 +68,13 @@ class Job:
 
 
 @pytest.fixture
-def job(rig, monkeypatch):  # noqa: F811
+def job(rig, device, monkeypatch):
     monkeypatch.setattr(registry, "install_gate", lambda: None)
 
     def start(policy):
-        made, write = rig(LaggingDevice(monkeypatch), on_fault=policy), ExactState.before
-
-        def excused(*arguments):
-            """Writing the state after a fault may wait."""
-            before, saved = list(made.device.offences), write(*arguments)
-            made.device.offences = before
-            return saved
-
-        monkeypatch.setattr(ExactState, "before", excused)
+        made = rig(device, on_fault=policy)
+        for owner, name in ((ExactState, "before"), (SavedBuffers, "restore")):  # after a fault, these may wait
+            monkeypatch.setattr(owner, name, device.excusing_waits()(getattr(owner, name)))
         if policy != "record":
             boundary.listen(Protector(made.recorder))
         return Job(made)
@@ -163,9 +163,10 @@ def test_by_default_the_state_is_written_only_if_the_device_has_finished(job, ha
     for _ in range(7):
         job.forward()
     (reason,) = job.frozen()
-    assert (reason.state is not None, job.rig.device.waits, job.rig.device.offences) == (has_waited, has_waited, [])
+    assert (reason.state is not None, job.rig.device.waits, job.rig.device.other_waits) == (has_waited, has_waited, 0)
 
 
+@pytest.mark.own_error
 def test_the_gate_goes_on_when_the_recorder_fails(job, monkeypatch, capsys):
     job = job("skip")
     job.update()
@@ -182,5 +183,28 @@ def test_a_gate_that_fails_stops_the_job_and_takes_its_guards_away(job, monkeypa
     monkeypatch.setattr(job.rig.device, "read", None)
     with pytest.raises(BadBatchError, match=r"since --on-fault skip cannot go on: .*TypeError"):
         job.update()
-    with pytest.raises(IndexError):
-        job.forward(shift=7)
+    job.rig = None
+    job.forward(shift=7)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        torch.cuda.synchronize()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_guard_adds_a_wait(device, monkeypatch):
+    monkeypatch.setattr(calls, "OFFSETS", calls.OFFSETS.cuda())
+
+    def waits_of_each():
+        for name, call in (calls.INDEXED | calls.VALUED).items():
+            with torch.device("cuda"):
+                x, operand = calls.weights(), torch.tensor([0.5] * 4 if name in calls.VALUED else [2, 0, 2, 0])
+                before = device.other_waits
+                if "sparse" not in name:
+                    call(x, operand)
+            yield name, device.other_waits - before
+
+    bare = dict(waits_of_each())
+    guards = kernels.Guards(flags := Flags(device.holds), lambda: True)
+    try:
+        assert dict(waits_of_each()) == bare and flags.take() == 0
+    finally:
+        guards.remove()

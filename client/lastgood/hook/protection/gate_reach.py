@@ -1,0 +1,34 @@
+"""Whether the job's updates come to the gate. Only then may a guard change a value, since the step can be dropped."""
+
+from typing import Any
+
+from lastgood.intercept import events
+from lastgood.steps.tracker import Step
+
+
+class GateReach:
+    def __init__(self) -> None:
+        self.bypass: str | None = None  # how an update has gone round the gate, which is for good
+        self._is_in_doubt = self._was_reached = False
+        self._decisions = 0
+
+    @property
+    def can_hold_back(self) -> bool:
+        return not (self.bypass or self._is_in_doubt)
+
+    def follow(self, event: events.Event, decisions: int) -> None:
+        """Once the gate has dealt with the event. `decisions` counts all that it has made."""
+        if decisions != self._decisions:
+            self._decisions, self._is_in_doubt, self._was_reached = decisions, False, True
+        match event:
+            case events.GraphCapturing("update"):
+                self.bypass = "the optimizer steps inside a CUDA graph"
+            case events.OptimizerInBackward():
+                self.bypass = "an optimizer steps inside the backward pass"
+            case events.GraphCapturing("backward"):  # an update that is written by hand may follow in the graph
+                self._is_in_doubt = True
+
+    def step_ended(self, step: Step[Any]) -> None:
+        """With `torch.autograd.grad` and an update by hand, nothing of a step's end can be seen."""
+        self._was_reached |= step.backwards > 0
+        self._is_in_doubt |= step.training and not self._was_reached
