@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.accuracy import grading, jobs, traits
 from benchmarks.accuracy.grading import HEADLINE, Grade
 from benchmarks.accuracy.jobs import Job
+from tests import simulated_gpu
 
 _RIGHT_SHARE = 0.9
 
@@ -70,15 +71,19 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--seed", type=int, default=8)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
+    parser.add_argument("--device", choices=("cpu", "cuda", "simulated"), default="cpu")
     parser.add_argument("--parallel", type=int, default=min(8, os.cpu_count() or 1))
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="save each job that is not all right, with its reports"
     )
     options = parser.parse_args()
+    if (options.device == "simulated") != simulated_gpu.is_active():
+        parser.error("--device=simulated goes with the simulated GPU: use `make accuracy ARGS=--device=simulated`")
+    on_gpu = options.device != "cpu"
     chosen = dict(enumerate(itertools.islice(traits.choose(options.seed), options.jobs)))
     chosen = {number: each for number, each in chosen.items() if not options.only or number in options.only}
     with ThreadPoolExecutor(options.parallel) as pool:
-        planned = {number: Job(each, 1000 * options.seed + number) for number, each in chosen.items()}
+        planned = {number: Job(each, 1000 * options.seed + number, on_gpu) for number, each in chosen.items()}
         scores = list(pool.map(lambda pair: _score(*pair, options.keep), planned.items()))
     return 0 if _print_scorecard(scores, list(chosen.values())) else 1
 

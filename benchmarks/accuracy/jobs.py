@@ -28,6 +28,7 @@ _TIME_LIMIT_SECONDS = 900
 class Job:
     traits: Traits
     seed: int
+    on_gpu: bool = False  # which then gives its own symptoms, whatever the trait `device` says
     planted: int = field(init=False)  # the number of the bad record
     source: str = field(init=False)
 
@@ -39,6 +40,7 @@ class Job:
         self.source = _TEMPLATES.get_template("train.py.jinja").render(
             self.traits,
             seed=self.seed,
+            on_gpu=self.on_gpu,
             planted=self.planted,
             bad_label=draw.randint(3, 9),
             onset=draw.randint(15, 60),
@@ -56,7 +58,8 @@ class Job:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
             launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={self.traits['ranks']}", *meeting]
-        device = [] if self.traits["device"] == "native" else [str(_HERE / "device.py"), self.traits["device"]]
+        is_plain = self.on_gpu or self.traits["device"] == "native"
+        device = [] if is_plain else [str(_HERE / "device.py"), self.traits["device"]]
         return [sys.executable, *launcher, *device, "train.py"]
 
 

@@ -27,29 +27,29 @@ def test_a_huge_gradient_is_finite_and_is_read_in_place(dtype):
 
 def test_a_job_at_its_memory_limit_is_diagnosed(space):
     source = """
-        limit = 3 * (256 << 20) + (256 << 20)  # the step's three tensors, and what the checks may take
+        limit = 3 * (128 << 20) + (256 << 20)  # the step's three tensors, and what the checks may take
         torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
         model.cuda()
         features[1, 0] = 0
         for x, y in DataLoader(TensorDataset(features[:2], labels[:2]), 2):
             x = x.cuda()
-            wide = x[:, :1].bfloat16().expand(2, 1 << 26).contiguous()
+            wide = x[:, :1].bfloat16().expand(2, 1 << 25).contiguous()
             wide = (wide / wide)[:, :4].float()  # fails
             update(F.cross_entropy(model(wide), y.cuda()))
     """
     script, _ = run(space, source)
     incident = space.incident()
     assert summary(incident) == ("reproduced", "data", [1])
-    assert (incident["failure"]["op"], incident["failure"]["line"]) == ("div", line_of(script))
+    assert (incident["first_non_finite"]["op"], incident["first_non_finite"]["line"]) == ("div", line_of(script))
 
 
-@pytest.mark.parametrize("loss", ["checkpoint(block, x, gain.exp(), use_reentrant=True)", "slope_of(x * gain)"])
+@pytest.mark.parametrize("loss", ["checkpoint(block, x, gain, use_reentrant=True)", "slope_of(x * gain)"])
 def test_a_node_that_is_made_in_the_backward_pass_is_not_taken_for_another(space, loss):
     source = f"""
         from torch.utils.checkpoint import checkpoint
         model.cuda()
-        gain = nn.Parameter(torch.ones(4, device="cuda"))
-        optimizer.add_param_group(dict(params=[gain]))
+        first = nn.Linear(4, 4).cuda()
+        optimizer.add_param_group(dict(params=first.parameters()))
         def block(x, gain):
             return (x * gain).sqrt()  # fails with checkpoint
         def slope_of(x):
@@ -57,14 +57,14 @@ def test_a_node_that_is_made_in_the_backward_pass_is_not_taken_for_another(space
             return torch.autograd.grad(curve.sum(), x, create_graph=True)[0]
         features[1, 2] = 0
         for x, y in DataLoader(TensorDataset(features[:16], labels[:16]), 4):
-            x = x.cuda()
+            gain = first(x := x.cuda()).exp()
             update(model(torch.tanh({loss})).square().mean())
     """
     script, _ = run(space, source)
     incident, name = space.incident(), loss.partition("(")[0]
     assert summary(incident) == ("reproduced", "data", [1])
-    assert incident["failure"]["op"] == {"checkpoint": "sqrt", "slope_of": "pow"}[name]
-    assert incident["failure"]["line"] == line_of(script, f"# fails with {name}")
+    assert incident["first_non_finite"]["op"] == {"checkpoint": "sqrt", "slope_of": "pow"}[name]
+    assert incident["first_non_finite"]["line"] == line_of(script, f"# fails with {name}")
 
 
 @pytest.mark.parametrize("flags", [[], SKIP])
@@ -82,7 +82,8 @@ def test_sync_debug_mode_sees_no_wait_of_lastgood_even_at_a_fault(space, flags):
     """
     _, report = run(space, source, flags=[*flags, "--no-replay"])
     incident = space.incident()
-    assert "Traceback" not in report and (incident["step"], incident["state"]["problem"]) == (4, None)
+    assert "Traceback" not in report and incident["step"] == 4
+    assert list(space.pull(incident["id"]).glob("state/*.safetensors")) or flags
 
 
 def test_the_path_of_a_nan_leaves_out_its_copy_to_the_gpu(space):
