@@ -4,11 +4,10 @@ import subprocess
 import sys
 import textwrap
 import traceback
-from pathlib import Path
 
 import pytest
 
-import lastgood
+from tests.support.jobs import SEARCH_PATH
 
 
 @pytest.fixture
@@ -45,7 +44,7 @@ def script(tmp_path):
         (tmp_path / "train.py").write_text(textwrap.dedent(source))
         launcher = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-        env = os.environ | launcher | address | {"PYTHONPATH": str(Path(lastgood.__file__).parents[1])} | variables
+        env = os.environ | launcher | address | {"PYTHONPATH": SEARCH_PATH} | variables
         result = subprocess.run(
             [sys.executable, "train.py"],
             cwd=tmp_path,

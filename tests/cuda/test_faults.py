@@ -24,7 +24,8 @@ def samples_of(incident):
 def assert_names_the_label(incident, script, rank=0):
     assert (incident["family"], incident["verdict"], incident["rank"]) == ("class_target", "reproduced", rank)
     assert (incident["failure"]["line"], incident["replay"]["device"]) == (line_of(script), "cuda")
-    assert (samples_of(incident), incident["origin"], incident["replay"]["differences"]) == ([301], "data", [])
+    assert (samples_of(incident), incident["origin"]) == ([301], "data")
+    assert rank or incident["replay"]["differences"] == []  # SyncBatchNorm's statistics depend on the other ranks
 
 
 def assert_holds_the_true_weights(space, script, bundle, *switches):

@@ -71,7 +71,7 @@ FLAGS = [*SKIP, "--no-replay"]
 def test_with_the_update_in_the_graph_a_bad_batch_fails_as_it_would_bare(space, update):
     result = space.run(space.write(START + CAPTURED), update, "bad", flags=FLAGS)
     assert (result.returncode, result.stdout) == (1, "") and "device-side assert" in result.stderr
-    assert "dropped" not in result.stderr and space.incident()["drop"] is None
+    assert "dropped" not in result.stderr and "drop" not in space.incident()
     assert re.search("cannot hold back an update.*CUDA graph.*does not cover device-side asserts", result.stderr)
 
 

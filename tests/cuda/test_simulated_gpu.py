@@ -86,3 +86,22 @@ def test_an_assert_is_sticky_and_comes_late_unless_launches_block(space, blockin
     """)
     result = space.call(sys.executable, script, env={"CUDA_LAUNCH_BLOCKING": blocking})
     assert result.stdout.split() == raised.split() and result.stderr.count('"index out of bounds"` failed.') == 1
+
+
+def test_a_graph_computes_when_it_is_replayed_and_not_before():
+    x, weight = torch.ones(2, 4, 4, device="cuda")
+    output = torch.zeros_like(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        torch.mm(x + 1, weight, out=output)
+    assert not output.any()
+    x.fill_(2)
+    graph.replay()
+    assert output.unique().tolist() == [12]
+
+
+def test_a_sparse_embedding_trains_as_on_the_cpu():
+    tables = [table := nn.Embedding(5, 3, sparse=True), copy.deepcopy(table).cuda()]
+    for table in tables:
+        table(torch.tensor([1, 3, 1], device=table.weight.device)).square().sum().backward()
+        torch.optim.SGD(table.parameters(), lr=0.1).step()
+    torch.testing.assert_close(*(table.weight for table in tables), check_device=False)

@@ -38,8 +38,7 @@ def test_a_fault_on_a_doubtful_gpu_is_tried_on_the_other_and_shows_in_prometheus
             (holder,) = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(1))
         assert [each.environ()["RANK"] for each in space.processes() if each.pid == holder.pid] == ["1"]
 
-        nvml.xid(1, 63)
-        nvml.set(1, remap_pending=True)
+        nvml.set(1, nvlink_recovery_errors=1)
         (space.cwd / "go").touch()
         assert "device-side assert triggered" in job.communicate()[1]
         wait_for(lambda: space.incident("--daemon", daemon.address)["final"], "the replays")

@@ -1,5 +1,6 @@
 """The same stacks on a real GPU, where a batch is no longer the tensor that its loader made."""
 
+import os
 import sys
 
 import pytest
@@ -24,7 +25,8 @@ TRITON = pytest.mark.not_simulated("Triton")
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[TRITON] * (name in COMPILED)) for name in STACKS])
-def command(request):
+def command(request, space):
+    space.env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]  # no DataParallel
     pytest.importorskip(NEEDS.get(request.param, "torch"))
     return [sys.executable, *STACKS[request.param], "cuda"]
 

@@ -16,6 +16,7 @@ import pytest
 import lastgood
 from lastgood.isolation.process import MODES, Outcome, available_modes, run_isolated
 from tests.support import old_kernel
+from tests.support.jobs import SEARCH_PATH
 
 modes_here = functools.cache(available_modes)
 
@@ -34,7 +35,7 @@ class Sandbox:
         (self.cwd / "latest").symlink_to("output/old")
         (site / "sitecustomize.py").write_text("from lastgood.isolation.inside import enter\nenter()\n")
         self.log = root / "log"
-        search_path = f"{site}:{Path(lastgood.__file__).parents[1]}"
+        search_path = f"{site}:{SEARCH_PATH}"
         self.env = {**os.environ, "PYTHONPATH": search_path, "TMPDIR": str(self.tmp), "SANDBOX": str(root)}
 
     def write(self, source: str) -> list[str]:

@@ -108,6 +108,13 @@ LACKS(cuGetErrorString) LACKS(cuLinkAddData_v2) LACKS(cuLinkComplete) LACKS(cuLi
 LACKS(cuModuleLoadDataEx) LACKS(cuOccupancyMaxActiveBlocksPerMultiprocessor) LACKS(cuPointerGetAttribute)
 LACKS(cuTensorMapEncodeTiled)
 
+static int unsupported() { return NOT_SUPPORTED; }
+
+int cudaGetDriverEntryPointByVersion(const char *name, void **entry, unsigned version, long flags, int *status) {
+    *entry = unsupported;
+    return *status = OK;
+}
+
 /* Memory */
 
 static void account(int device, long change) {
@@ -184,6 +191,7 @@ int cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, void *add
 
 /* A copy to host memory that is not pinned waits for the device, as CUDA's does. */
 int cudaMemcpyAsync(void *target, const void *source, size_t size) {
+    if (!size) return OK;
     if (sim_capturing) return record_in_graph(target, source, size, 0), OK;
     struct region region = find_region(target, 0);
     if (region.size && region.device == HOST) return queue_copy_to_host(target, source, size);
@@ -201,7 +209,7 @@ int cudaMemcpyPeerAsync(void *target, int to, const void *source, int from, size
 }
 
 int cudaMemsetAsync(void *target, int byte, size_t size) {
-    if (sim_capturing) record_in_graph(target, NULL, size, byte);
+    if (sim_capturing && size) record_in_graph(target, NULL, size, byte);
     else memset(target, byte, size);
     return queue_work();
 }

@@ -64,6 +64,10 @@ _WHERE_THE_CPU_RAISES = {
     ),
     "binary_cross_entropy": _binary_cross_entropy,
     "index_select": _index_select,
+    "sparse index_select": (
+        "TensorShape.cu:1: operator()",
+        'idx >= -size && idx < size && "index_select(): index out of bounds"',
+    ),
     "embedding_renorm": (
         "Embedding.cu:252: embedding_renorm_wrap_indices_kernel",
         'index >= -num_weights && index < num_weights && "embedding_renorm_: index out of bounds"',

@@ -19,6 +19,8 @@ _COMPOSITES = ("copy_", "convolution")  # they launch kernels although they are 
 # Their host code would go by what a kernel has counted.
 _COUNTING = ("nonzero", "_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive")
 _WITHOUT_HOST_CODE = (*_COUNTING, "convolution", "convolution_backward", "_grouped_mm")
+_aten = torch.ops.aten
+_SPARSE = (_aten.index_select.default, _aten._coalesce.default, _aten.add.Tensor, _aten.add_.Tensor)
 _NARROW = (torch.float16, torch.bfloat16)
 _graph_draws = itertools.count()
 _library = torch.library.Library("aten", "IMPL")
@@ -42,6 +44,12 @@ def _like(structure, leaves):
     if isinstance(structure, list | tuple):
         return type(structure)([_like(item, leaves) for item in structure])
     return next(leaves)
+
+
+def _holding(tensor, value):
+    if not runtime.capturing.value:  # else its memory may still be one of the graph's inputs
+        host_view(tensor).copy_(value)
+    return tensor
 
 
 class Kernel:
@@ -188,9 +196,7 @@ class Call:
         return _like(result, iter(placed))
 
     def _placed(self, value, dtype):
-        tensor = torch.empty_like(value, device=self.device, dtype=dtype)
-        host_view(tensor).copy_(value)
-        return tensor
+        return _holding(torch.empty_like(value, device=self.device, dtype=dtype), value)
 
     def compute_and_place(self):
         """For an op whose host code could not finish. In a capture this gives the shapes, from whatever is there."""
@@ -212,12 +218,26 @@ class Call:
             leaves = _flat(values)
             for at, value in enumerate(leaves):
                 if at < len(written):
-                    host_view(self.given[written[at]].resize_(value.shape)).copy_(value)
-                    leaves[at] = self.given[written[at]]
+                    leaves[at] = _holding(self.given[written[at]].resize_(value.shape), value)
                 elif isinstance(value, Tensor):
                     leaves[at] = self._placed(value, (value.dtype == torch.float32 and self.narrow) or value.dtype)
         result, self.given = _like(values, iter(leaves)), {}
         return self.fill(result) if runtime.capturing.value else result
+
+
+class SparseKernel(Kernel):
+    """The CPU computes on copies."""
+
+    def __init__(self, op):
+        self.op, self.name, self.real = op, op._opname, torch.library.get_kernel(op, "SparseCUDA")
+
+    def _simulate(self, _thread, _keys, args, kwargs):
+        device = next(leaf.device for leaf in _flat(args) if isinstance(leaf, Tensor) and leaf.is_cuda)
+        copies = _mapped(Tensor.cpu, self.wrapped(args))
+        given = dict(zip((argument.name for argument in self.arguments), copies, strict=False))
+        result = asserts.checked(f"sparse {self.name}", given, lambda: self.op(*copies, **kwargs))
+        torch.cuda.current_stream(device).synchronize()
+        return args[0].copy_(result) if self.name.endswith("_") else result.to(device)
 
 
 def install():
@@ -232,3 +252,5 @@ def install():
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if not (packet.startswith(_NEVER_LAUNCH) or op.is_view):
                 _library.impl(op, Kernel(op), "CUDA", with_keyset=True)
+        for op in _SPARSE:
+            _library.impl(op, SparseKernel(op), "SparseCUDA", with_keyset=True)

@@ -151,6 +151,7 @@ def _call(name, words):
         case "ncclGroupEnd", _:
             _group.depth -= 1
         case "ncclRecv", _:
+            runtime.library.queue_work()
             _group.receives += (functools.partial(Traffic.ncclRecv, *words),)
         case _:
             runtime.library.queue_work()
