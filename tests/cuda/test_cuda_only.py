@@ -83,7 +83,7 @@ def test_sync_debug_mode_sees_no_wait_of_lastgood_even_at_a_fault(space, flags):
     _, report = run(space, source, flags=[*flags, "--no-replay"])
     incident = space.incident()
     assert "Traceback" not in report and incident["step"] == 4
-    assert list(space.pull(incident["id"]).glob("state/*.safetensors")) or flags
+    assert incident.get("has_state") or flags
 
 
 def test_the_path_of_a_nan_leaves_out_its_copy_to_the_gpu(space):

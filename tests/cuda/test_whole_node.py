@@ -45,6 +45,10 @@ def test_a_fault_on_a_doubtful_gpu_is_tried_on_the_other_and_shows_in_prometheus
         found = space.incident("--daemon", daemon.address)
         assert (found["rank"], found["gpu_uuid"], found["failure"]["line"]) == (1, second, line_of(script))
         assert [sample["index"] for sample in found["samples"]] == [41]
-        assert found["second_gpu"] == {"gpu": first, "verdict": "reproduced", "fails_only_on_own_gpu": False}
+        assert found["hardware"]["second_gpu"] == {
+            "gpu": first,
+            "verdict": "reproduced",
+            "fails_only_on_own_gpu": False,
+        }
         eventually(lambda: server.query('lastgood_replays_total{verdict="reproduced"} == 1'))
         assert server.query('lastgood_incident_timestamp_seconds{family="class_target", role="culprit"}')

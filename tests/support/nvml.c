@@ -63,6 +63,7 @@ static int scripted(Device device, const char *function) {
 const char *nvmlErrorString(int code) { (void)code; return "scripted error"; }
 int nvmlInitWithFlags(unsigned flags) { (void)flags; ENTER_AS(0, "nvmlInit"); return OK; }
 int nvmlInit(void) { return nvmlInitWithFlags(0); }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { ENTER(0); return OK; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { ENTER(0); return text(0, "driver", out, size); }
 int nvmlDeviceGetCount_v2(unsigned *out) { ENTER_AS(0, "nvmlDeviceGetCount"); *out = value(0, "count"); return OK; }
@@ -118,6 +119,17 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, Proc
     if ((*count = list_processes(device, found)) > room) return INSUFFICIENT_SIZE;
     memcpy(out, found, *count * sizeof *out);
     return OK;
+}
+
+/* torch wants these to exist before it words an out-of-memory error. */
+#define LACKS(function) int function() { return NOT_SUPPORTED; }
+LACKS(nvmlDeviceGetNvLinkRemoteDeviceType) LACKS(nvmlDeviceGetNvLinkRemotePciInfo_v2) LACKS(nvmlDeviceGetGpuFabricInfoV)
+LACKS(nvmlSystemGetCudaDriverVersion_v2)
+
+int nvmlDeviceGetComputeRunningProcesses(Device device, unsigned *count) { *count = 0; return OK; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Device *out) {
+    return nvmlDeviceGetHandleByIndex_v2(strtoul(strchr(id, ':') + 1, NULL, 16), out);
 }
 
 int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {

@@ -33,7 +33,7 @@ def test_with_an_optimizer_in_the_backward_pass_a_bad_batch_fails_as_it_would_ba
 def test_with_an_update_that_cannot_be_seen_a_bad_batch_fails_as_it_would_bare(space):
     update = "        model.weight.data -= 0.01 * torch.autograd.grad(loss, model.weight)[0]"
     _, report = run(space, LOOP + update, flags=FLAGS)
-    assert "IndexError" in report and "dropped" not in report
+    assert "IndexError" in report and "dropped" not in report and "cannot hold back an update" in report
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

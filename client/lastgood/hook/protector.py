@@ -184,8 +184,8 @@ class Protector:
         if self._reach.bypass and self._is_gated:
             self._is_gated = False
             self.recorder.only_record()
-            if identity.launched_as()[0] == 0:
-                write_line(cover.bypassed(self._settings.on_fault, self._reach.bypass))
+        if (reason := self._reach.reason_to_tell) and identity.launched_as()[0] == 0:
+            warn_once("bypass", cover.bypassed(self._settings.on_fault, reason), about=reason)
 
     def _follow(self, event: events.Event) -> Replacement | None:
         """What the recorder did to keep the steps going."""
