@@ -105,3 +105,8 @@ def test_a_sparse_embedding_trains_as_on_the_cpu():
         table(torch.tensor([1, 3, 1], device=table.weight.device)).square().sum().backward()
         torch.optim.SGD(table.parameters(), lr=0.1).step()
     torch.testing.assert_close(*(table.weight for table in tables), check_device=False)
+
+
+def test_data_parallel_agrees_with_the_cpu():
+    parallel = nn.DataParallel(copy.deepcopy(model := nn.Linear(8, 3)).to("cuda:1"), device_ids=[1, 0])
+    assert_agree(model, parallel)

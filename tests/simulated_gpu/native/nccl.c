@@ -16,7 +16,7 @@ int (*sim_nccl)(const char *name, const long *arguments);
 PASSES_ON(ncclAllReduce) PASSES_ON(ncclReduce) PASSES_ON(ncclBroadcast) PASSES_ON(ncclBcast) PASSES_ON(ncclAllGather)
 PASSES_ON(ncclReduceScatter) PASSES_ON(ncclAlltoAll) PASSES_ON(ncclSend) PASSES_ON(ncclRecv) PASSES_ON(ncclGroupStart)
 PASSES_ON(ncclGroupEnd) PASSES_ON(ncclCommSplit) PASSES_ON(ncclCommCount) PASSES_ON(ncclCommUserRank)
-PASSES_ON(ncclRedOpCreatePreMulSum)
+PASSES_ON(ncclRedOpCreatePreMulSum) PASSES_ON(ncclCommInitAll)
 SUCCEEDS(ncclRedOpDestroy) SUCCEEDS(ncclCommAbort) SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommDestroy)
 
 int ncclCommGetAsyncError(void *communicator, int *error) { return *error = OK; }

@@ -10,7 +10,9 @@ import sys
 import threading
 import time
 import traceback
+import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -20,12 +22,13 @@ from simulated_gpu import runtime
 _TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16")
 _REDUCTIONS = [torch.sum, torch.prod, torch.amax, torch.amin, torch.mean]  # and each premultiplied sum that is made
 _INTERNAL_ERROR = 3
-_communicators = [None]
+_communicators, _in_one_thread = [None], set()
 
 
 class _Group(threading.local):
     depth = 0
     receives = ()  # they come last, or two ranks could each wait for the other
+    of_all_ranks = ()  # under DataParallel, one thread makes the calls of every rank, and they run side by side
 
 
 _group = _Group()
@@ -138,6 +141,13 @@ def _call(name, words):
     match name, words:
         case "ncclCommInitRank", [handle, size, text, rank, *_]:
             _add(handle, Communicator(ctypes.string_at(text).decode(), size, rank))
+        case "ncclCommInitAll", [handles, size, *_]:
+            shared = uuid.uuid4().hex
+            for rank in range(_int(size)):
+                _add(handles + 8 * rank, Communicator(shared, _int(size), rank))
+                _in_one_thread.add(len(_communicators) - 1)
+        case ("ncclBcast", [_, _, _, _, own, *_]) | ("ncclReduce", [*_, own]) if own in _in_one_thread:
+            _group.of_all_ranks += (functools.partial(getattr(Traffic, name), *words),)
         case "ncclCommSplit", [own, colour, key, handle, *_]:
             _split(_communicators[own], _int(colour), _int(key), handle)
         case "ncclCommCount" | "ncclCommUserRank", [own, answer, *_]:
@@ -156,6 +166,10 @@ def _call(name, words):
         case _:
             runtime.library.queue_work()
             runtime.run_or_record(functools.partial(getattr(Traffic, name), *words))
+    if _group.of_all_ranks and not _group.depth:
+        calls, _group.of_all_ranks = _group.of_all_ranks, ()
+        with ThreadPoolExecutor(len(calls)) as pool:
+            list(pool.map(lambda call: call(), calls))
     while _group.receives and not _group.depth:
         receive, _group.receives = _group.receives[0], _group.receives[1:]
         runtime.run_or_record(receive)
