@@ -17,7 +17,8 @@ demo: .venv/.base
 
 demo-simulated: .venv-cuda/.ready
 	@echo "The GPUs are simulated: this is torch's real CUDA build, but the CPU does the computing."
-	$(SIMULATED) -m lastgood_daemon demo $(ARGS)
+	SIMULATED_GPU_LAG=4 $(SIMULATED) -m lastgood_daemon demo $(ARGS)
+	@echo "That was a simulated GPU. Compare the line of the first traceback with the report's."
 
 test: .venv/.dev
 	$(BIN)/python $(PYTEST)

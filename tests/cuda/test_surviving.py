@@ -28,9 +28,10 @@ def test_the_context_lives_and_the_step_is_left_out(space, arguments):
     assert "Assertion" not in result.stderr and space.incident()["drop"]["count"] == 1
 
 
-def test_two_ranks_drop_it_together_and_the_sample_is_named(space):
-    result = space.run(SCRIPT, "index", "--wrap", "ddp", ranks=2, flags=SKIP)
-    assert learned(result) == bare(space, "index", "--wrap", "ddp", "--leave-out", ranks=2)
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp1", "fsdp2"])
+def test_two_ranks_drop_it_together_and_the_sample_is_named(space, wrap):
+    result = space.run(SCRIPT, "index", "--wrap", wrap, ranks=2, flags=SKIP)
+    assert learned(result) == bare(space, "index", "--wrap", wrap, "--leave-out", ranks=2)
     assert_names_the_sample(space.incident(), "index", rank=1)
 
 

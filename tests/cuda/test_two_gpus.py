@@ -32,6 +32,9 @@ TRAINING = """
     if "sharded" in sys.argv:
         from torch.distributed.fsdp import fully_shard
         fully_shard(model)
+    elif "fsdp1" in sys.argv:
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        model = FullyShardedDataParallel(model, device_id=device)
     else:
         model = nn.parallel.DistributedDataParallel(model, device_ids=[device])
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -47,7 +50,7 @@ TRAINING = """
         if "hang" in sys.argv:
             loss.item()  # waits
     torch.cuda.set_sync_debug_mode("default")
-    if rank == 0 and "sharded" not in sys.argv:
+    if rank == 0 and not {"sharded", "fsdp1"} & set(sys.argv):
         print(hashlib.sha256(model.module.weight.detach().cpu().numpy().tobytes()).hexdigest())
     dist.destroy_process_group()
 """
@@ -110,8 +113,9 @@ def test_a_rank_that_spins_at_a_line_of_the_script_is_seen_to_wait_in_its_collec
     assert job.returncode == 0 and space.incident()["recovered"], errors
 
 
-def test_a_nan_that_only_the_tap_sees_is_replayed(space):
-    space.run(space.write(HEAD + TRAINING), "nan", "sharded", ranks=2, env=ENV)
+@pytest.mark.parametrize("wrapper", ["sharded", "fsdp1"])
+def test_a_nan_that_only_the_tap_sees_is_replayed(space, wrapper):
+    space.run(space.write(HEAD + TRAINING), "nan", wrapper, ranks=2, env=ENV)
     found = space.incident()
     assert (found["verdict"], found["rank"], [each["index"] for each in found["samples"]]) == ("reproduced", 1, [41])
 

@@ -4,8 +4,10 @@ Each op's real host code runs first, with its checks, allocations and waits. The
 same way. If it launches a kernel of its own, which does nothing, the CPU's kernel then computes on the same memory.
 """
 
+import contextlib
 import functools
 import itertools
+import threading
 import warnings
 
 import torch
@@ -22,7 +24,7 @@ _WITHOUT_HOST_CODE = (*_COUNTING, "convolution", "convolution_backward", "_group
 _aten = torch.ops.aten
 _SPARSE = (_aten.index_select.default, _aten._coalesce.default, _aten.add.Tensor, _aten.add_.Tensor)
 _NARROW = (torch.float16, torch.bfloat16)
-_graph_draws = itertools.count()
+_graph_draws, _drawing = itertools.count(), threading.RLock()
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -50,6 +52,14 @@ def _holding(tensor, value):
     if not runtime.capturing.value:  # else its memory may still be one of the graph's inputs
         host_view(tensor).copy_(value)
     return tensor
+
+
+@contextlib.contextmanager
+def _seeded(seed):
+    """The host's generator draws for the GPU's, for one thread at a time, and is then left as it was."""
+    with _drawing, torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(next(_graph_draws) if seed is None else seed)
+        yield
 
 
 class Kernel:
@@ -160,14 +170,8 @@ class Call:
         values = list(named.values())
         args, kwargs = values[: self.count], dict(list(named.items())[self.count :])
         args = args if _C._should_allow_numbers_as_tensors(kernel.name) else kernel.wrapped(args)
-        state = torch.default_generator.get_state() if kernel.is_random else None
-        try:
-            if state is not None:  # from the GPU's generator, and the host's is left as it was
-                torch.default_generator.manual_seed(next(_graph_draws) if self.seed is None else self.seed)
+        with _seeded(self.seed) if kernel.is_random else contextlib.nullcontext():
             outputs = asserts.checked(kernel.name, named, lambda: kernel.on_cpu(*args, **kwargs))
-        finally:
-            if state is not None:
-                torch.default_generator.set_state(state)
         for argument in kernel.arguments if self.narrow else ():
             is_written = argument.alias_info and argument.alias_info.is_write
             if (is_written or argument.name.startswith("running_")) and argument.name in named:
