@@ -27,6 +27,8 @@ options = parser.parse_args()
 BAD, SIZE, ROWS = 27, 48, 4
 ranks, gpus = int(os.environ.get("WORLD_SIZE", 1)), torch.cuda.device_count()
 device = torch.device(f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % gpus}" if gpus else "cpu")
+if gpus:
+    torch.cuda.set_device(device)
 
 
 class Readings(Dataset):
