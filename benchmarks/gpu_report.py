@@ -23,14 +23,14 @@ import torch
 from benchmarks.harness import LASTGOOD, ROOT, scratch
 
 _TESTS = ("faults", "graphs", "cuda_only", "healthy_runs", "two_gpus", "surviving", "preconditions")
-_CHECKS_SECONDS, _BENCHMARK_SECONDS, _GRACE_SECONDS = 340, 150, 10
+_ALL_SECONDS, _CHECKS_SECONDS, _GRACE_SECONDS = 510, 340, 10
 _LAST_LINES = 40
 
 
 class Part(NamedTuple):
     title: str
     command: list[str]
-    seconds: int
+    seconds: float
 
 
 class Outcome(NamedTuple):
@@ -74,7 +74,7 @@ def _section(part: Part, outcome: Outcome) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu-report.md"))
-    page = parser.parse_args().output
+    started, page = time.monotonic(), parser.parse_args().output
     if not torch.cuda.is_available():
         parser.exit(2, "this torch sees no GPU. Without one, there is `make test-simulated`\n")
     workers = str(max(1, min(8, (os.cpu_count() or 1) // 2)))
@@ -83,10 +83,10 @@ def main() -> int:
         Part("Tests", [*pytest, *(f"tests/cuda/test_{name}.py" for name in _TESTS)], _CHECKS_SECONDS),
         Part("Self-test, beside the tests", [*LASTGOOD, "doctor", "--self-test"], _CHECKS_SECONDS),
     ]
-    benchmark = [sys.executable, "-m", "benchmarks", "--quick", "overhead.cnn", "overhead.lm"]
+    benchmark = [sys.executable, "-m", "benchmarks", "--quick", "overhead.under_skip", "overhead.fixed_cost"]
     with ThreadPoolExecutor() as pool:
         outcomes = list(zip(checks, pool.map(_run, checks), strict=True))
-    alone = Part("Overhead, with the GPU to itself", benchmark, _BENCHMARK_SECONDS)
+    alone = Part("Overhead, with the GPU to itself", benchmark, _ALL_SECONDS - (time.monotonic() - started))
     outcomes.append((alone, _run(alone)))
     head = [f"# lastgood on {torch.cuda.get_device_name()}, {time.strftime('%Y-%m-%d')}\n", *_hardware(), ""]
     page.write_text("\n".join([*head, *(_section(*each) for each in outcomes)]))

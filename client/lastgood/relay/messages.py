@@ -8,7 +8,7 @@ from lastgood.records.spool import Notice
 from lastgood.records.steps import FieldStatistics, StepStatistics
 from lastgood_protos import v1
 
-_PLAIN = ("step", "time", "epoch", "training", "confirmed", "guarded")
+_PLAIN = ("step", "time", "epoch", "training", "confirmed", "guarded", "sent_bad_shards")
 _OPTIONAL = (
     *("loss", "gradient_norm", "loss_scale", "learning_rate"),
     *("step_seconds", "forward_seconds", "data_wait_seconds", "hook_seconds", "shared_update"),
