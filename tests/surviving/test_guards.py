@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import runpy
 import sys
 import threading
 
@@ -143,3 +144,13 @@ def test_other_threads_run_while_a_guarded_op_works(guard, inference):
         assert other_ran.is_set()
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_librarys_handler_for_another_type_of_error_does_not_count(guard, tmp_path):
+    source = "def attempt(call):\n    try:\n        return call()\n    except RuntimeError:\n        return 'caught'\n"
+    (library := tmp_path / "site-packages" / "library.py").parent.mkdir()
+    library.write_text(source)
+    attempt = runpy.run_path(str(library))["attempt"]
+    flags, values, index = guard(), torch.ones(3), torch.tensor([5])
+    assert attempt(lambda: values.gather(0, index)) == "caught" and not flags.take()
+    assert attempt(lambda: values[index]).tolist() == [1] and flags.take()

@@ -56,3 +56,13 @@ def test_a_scaler_that_was_given_a_device_keeps_its_scale_over_a_dropped_step(sp
     )
     assert "dropped 1 update" in report and "the scale is 4.0" in report
     assert "the scale is 2.0" in space.call(sys.executable, script).stderr
+
+
+def test_dry_runs_before_training_leave_the_first_step_guarded(space):
+    start = """
+    for _ in range(3):
+        model(torch.ones(1, 4))
+    labels[0] = 7
+    """
+    _, report = run(space, start + LOOP + "        update(loss)", flags=FLAGS)
+    assert "dropped the update" in report and "IndexError" not in report and "cannot hold back" not in report

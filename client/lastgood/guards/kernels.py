@@ -26,6 +26,7 @@ from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.pieces import unexpanded
 from lastgood.tensors.torch_private import never_compile
 
+_Call = tuple[OpOverload, tuple[Any, ...], dict[str, Any]]
 _NOTE = "note_bad_index"
 _CACHE_TAG = "lastgood-guards-2"  # graphs with guards and without them must not be taken for each other
 # An op that is made of others is guarded in those. But one_hot checks on the host before it calls any.
@@ -51,6 +52,19 @@ def _listed(operand: Any) -> list[Any]:
 
 def _objecting(op: OpOverload, checks: list[Check], backend: str) -> list[Check]:
     return [check for check in checks if getattr(check.precondition, backend.lower()) and schemas.runs_on(op, backend)]
+
+
+def _raises(call: _Call, errors: tuple[type[Exception], ...]) -> bool:
+    """Tries the op on the host, and leaves no trace of that."""
+    op, args, kwargs = call
+    copies = {id(each): each.clone() for each in torch_private.written_arguments(*call) if isinstance(each, Tensor)}
+    args, kwargs = tuple(copies.get(id(a), a) for a in args), {k: copies.get(id(a), a) for k, a in kwargs.items()}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            op(*args, **kwargs)
+    except OP_ERRORS as error:
+        return isinstance(error, errors)
+    return False
 
 
 class Guards:
@@ -137,7 +151,8 @@ class Guards:
             except (RuntimeError, TypeError, IndexError):  # a wrong call, which torch is about to refuse
                 continue
             if safe is not None:
-                choose = self._trace if is_traced else functools.partial(self._choose, causes.of_op(check.entry))
+                code, call = causes.of_op(check.entry), (op, args, kwargs)
+                choose = self._trace if is_traced else functools.partial(self._choose, code, call)
                 chosen = [
                     old if new is old else choose(old, new) for old, new in zip(given, _listed(safe), strict=True)
                 ]
@@ -149,17 +164,22 @@ class Guards:
             return self._flags.is_armed or is_capturing()
         return self._flags.is_armed and self._covers_host()
 
-    def _choose(self, code: int, given: Tensor, safe: Tensor) -> Tensor:
+    def _choose(self, code: int, call: _Call, given: Tensor, safe: Tensor) -> Tensor:
         both = unexpanded(safe), unexpanded(given)
         is_bad = torch.ne(*both).any()
         if self._flags.lags(given) and is_capturing():  # the graph may turn out to hold the update too
             return torch.where(self._flags.raise_if_armed(is_bad, code), *both).expand_as(safe)
         if self._flags.lags(given):
             return safe if self._flags.raise_if(is_bad, code) else given
-        if not is_bad or would_be_caught(*OP_ERRORS, fetched_at=self._fetched_at):
+        if not is_bad or self._is_scripts(call):
             return given
         self._flags.raise_on_host(code)
         return safe
+
+    def _is_scripts(self, call: _Call) -> bool:
+        """Whether a handler would get the error. Its type matters to a library's, such as for running out of memory."""
+        caught = tuple(error for error in OP_ERRORS if would_be_caught(error, fetched_at=self._fetched_at))
+        return caught == OP_ERRORS or (bool(caught) and _raises(call, caught))
 
     @staticmethod
     def _is_traced_in(operand: Tensor) -> bool:

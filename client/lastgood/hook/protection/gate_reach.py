@@ -3,7 +3,10 @@
 from typing import Any
 
 from lastgood.intercept import events
+from lastgood.records.kinds import SourceKind
 from lastgood.steps.tracker import Step
+
+_DRY_RUNS = 8  # on inputs from no loader, as when a library finds a model's shapes
 
 
 class GateReach:
@@ -37,6 +40,8 @@ class GateReach:
     def step_ended(self, step: Step[Any]) -> None:
         """With `torch.autograd.grad` and an update by hand, nothing of a step's end can be seen."""
         self._was_reached |= step.backwards > 0
-        if step.training and not self._was_reached:
+        source = step.pass_.source
+        is_dry_run = source.kind == SourceKind.INPUTS and source.ended_steps <= _DRY_RUNS
+        if step.training and not (self._was_reached or is_dry_run):
             self._doubt = self._doubt or "it has seen no backward pass or optimizer step so far"
         self._steps_in_doubt += bool(self._doubt)
