@@ -153,4 +153,4 @@ def test_a_librarys_handler_for_another_type_of_error_does_not_count(guard, tmp_
     attempt = runpy.run_path(str(library))["attempt"]
     flags, values, index = guard(), torch.ones(3), torch.tensor([5])
     assert attempt(lambda: values.gather(0, index)) == "caught" and not flags.take()
-    assert attempt(lambda: values[index]).tolist() == [1] and flags.take()
+    assert attempt(lambda: values[index] + values.gather(0, index)).tolist() == [2] and flags.take()

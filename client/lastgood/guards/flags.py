@@ -47,6 +47,10 @@ class Flags:
                 self._cells[device] = _Cells(flag, torch.full((), self._are_cells_armed, device=device))
         return self._cells.get(device)
 
+    @property
+    def is_raised_on_host(self) -> bool:
+        return bool(self._on_host)
+
     def raise_on_host(self, code: int) -> None:
         self._on_host = self._on_host or code
 

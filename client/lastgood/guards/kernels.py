@@ -178,6 +178,8 @@ class Guards:
 
     def _is_scripts(self, call: _Call) -> bool:
         """Whether a handler would get the error. Its type matters to a library's, such as for running out of memory."""
+        if self._flags.is_raised_on_host:  # without lastgood the step would have ended before this op
+            return False
         caught = tuple(error for error in OP_ERRORS if would_be_caught(error, fetched_at=self._fetched_at))
         return caught == OP_ERRORS or (bool(caught) and _raises(call, caught))
 
