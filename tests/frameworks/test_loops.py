@@ -23,6 +23,7 @@ def test_torchrun_in_a_shell_script(stack):
     stack.assert_names(stack.fail("sh", "train.sh", "bad=77"), "plain.py", rank=1, sample=77)
 
 
+@pytest.mark.whole_job
 def test_mp_spawn(stack):
     stack.assert_unharmed(sys.executable, "plain.py", f"spawn={free_port()}")
     incident = stack.fail(sys.executable, "plain.py", f"spawn={free_port()}", "bad=77")
