@@ -69,6 +69,7 @@ def test_lightning_with_no_length(stack):
     assert values_of(incident)["batch[2]"] == 77
 
 
+@pytest.mark.whole_job
 def test_lightning_starting_its_own_ranks(stack):
     stack.space.env["MASTER_PORT"] = str(free_port())
     stack.assert_unharmed(sys.executable, "lit.py", "ddp")
