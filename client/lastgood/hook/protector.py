@@ -69,10 +69,8 @@ class Protector:
             registry.install_gate()
             recorder.buffer_before_step = self._updates.buffers.as_saved
             if kernels.are_available():
-                self._guards, recorder.has_guards = (
-                    kernels.Guards(self._gate.flags, self._is_in_step, self._training.fetched_at),
-                    True,
-                )
+                self._guards = kernels.Guards(self._gate.flags, self._is_in_step, self._training.fetched_at)
+                recorder.has_guards = True
 
     def _is_in_step(self) -> bool:
         is_ours = boundary.listener is self and threads.may_be_watched()

@@ -106,9 +106,8 @@ def forward(original: Function) -> Function:
         try:
             output = call_of(self)(*args, **kwargs)
         except Exception as error:
-            if (
-                output := _call_again(call_of(self), events.ForwardFailed(self, error, is_inside_ddp=False))
-            ) is _FAILED:
+            output = _call_again(call_of(self), events.ForwardFailed(self, error, is_inside_ddp=False))
+            if output is _FAILED:
                 raise
         finally:
             watched.busy = False

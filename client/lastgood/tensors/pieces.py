@@ -1,6 +1,6 @@
 """Looks through a tensor of any size and type with little memory: a GPU may have room for the step and no more.
 
-Each function waits for the device, so these are for host tensors and replays only.
+A function that looks at values waits for the device, so a healthy step must not call it on a GPU's tensor.
 """
 
 import math
@@ -67,7 +67,7 @@ def finite_range(tensor: Tensor) -> list[float] | None:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """Undoes `expand`, which makes the index of a gather far larger than its storage. This one does not wait."""
+    """Undoes `expand`, which makes the index of a gather far larger than its storage."""
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         if size > 1 and stride == 0:
             tensor = tensor.narrow(dim, 0, 1)

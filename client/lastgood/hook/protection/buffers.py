@@ -53,9 +53,8 @@ class SavedBuffers:
     @waiting_allowed()
     def restore(self) -> None:
         for name, tensor in self._live().items():
-            if self._fits(name, tensor) and any_is(
-                torch.ne, tensor, self._copies[name]
-            ):  # a constant may be an expanded view
+            # Only if it has changed: a constant may be an expanded view.
+            if self._fits(name, tensor) and any_is(torch.ne, tensor, self._copies[name]):
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.copy_(self._copies[name])
 

@@ -72,11 +72,11 @@ class Skips:
             )
 
     def _name_and_list(self, skip: Skip) -> str:
-        loader = skip.loader
-        names = {index: self._name(loader.dataset, index) for index in skip.samples[:_NAMES_SHOWN]}
+        dataset = skip.loader.dataset
+        names = {index: self._name(dataset, index) for index in skip.samples[:_NAMES_SHOWN]}
         shown = "".join(f"; {index} is {name}" for index, name in names.items() if name)
         if skip.beside is None:
-            return f"{shown}; {self._list(loader.dataset, skip.samples, skip.cause)}"
+            return f"{shown}; {self._list(dataset, skip.samples, skip.cause)}"
         if not skip.is_transient:
             self._doubtful.append(_Doubtful(skip, time.monotonic() + _SECOND_TRY_SECONDS))
         return shown
@@ -98,7 +98,8 @@ class Skips:
     def _list(self, dataset: Any, samples: list[int], cause: str) -> str:
         path = self._settings.quarantine or state.quarantine(self._settings.state_dir, self.job)
         names = {index: self._name(dataset, index) for index in samples[:MAX_NAMED]}
-        notes = {index: ": ".join(filter(None, (names.get(index), self.hide(cause)))) for index in samples}
+        cause = self.hide(cause)
+        notes = {index: ": ".join(filter(None, (names.get(index), cause))) for index in samples}
         lines = [quarantine_file.Line(index, note, marks.mark_of(dataset, index)) for index, note in notes.items()]
         try:
             quarantine_file.add(path, quarantine.identify(dataset), lines)
