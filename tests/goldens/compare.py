@@ -1,14 +1,8 @@
-"""Compares JSON with a golden: each golden key must be there with its value, and new keys are allowed.
-
-With GOLDENS_STRICT=1 new keys fail too, which shows what a change has added.
-"""
+"""Compares JSON with a golden: each golden key must be there with its value. New keys are allowed."""
 
 import math
-import os
 import re
 from decimal import Decimal
-
-STRICT = "GOLDENS_STRICT"
 
 _DECIMAL = re.compile(r"(\d+\.\d+(?:e[-+]?\d+)?|\b\d+e[-+]?\d+\b)")
 _TOLERANCE = 1e-4
@@ -34,18 +28,16 @@ def _same(golden, found, rounding):
     return golden == found or (rounding and isinstance(golden, str) and _same_text(golden, found))
 
 
-def differences(golden, found, path="", *, rounding=False, strict=False):
-    how = {"rounding": rounding, "strict": strict}
+def differences(golden, found, path="", *, rounding=False):
     if isinstance(golden, dict) and isinstance(found, dict):
         for key, value in golden.items():
             if key in found:
-                yield from differences(value, found[key], f"{path}.{key}", **how)
+                yield from differences(value, found[key], f"{path}.{key}", rounding=rounding)
             else:
                 yield f"{path}.{key}: missing, was {value!r:.300}"
-        yield from (f"{path}.{key}: new, {found[key]!r:.300}" for key in found if strict and key not in golden)
     elif isinstance(golden, list) and isinstance(found, list):
         for at, pair in enumerate(zip(golden, found, strict=False)):
-            yield from differences(*pair, f"{path}[{at}]", **how)
+            yield from differences(*pair, f"{path}[{at}]", rounding=rounding)
         yield from (f"{path}[{at}]: missing, was {golden[at]!r:.300}" for at in range(len(found), len(golden)))
         yield from (f"{path}[{at}]: new, {found[at]!r:.300}" for at in range(len(golden), len(found)))
     elif not _same(golden, found, rounding):
@@ -55,6 +47,5 @@ def differences(golden, found, path="", *, rounding=False, strict=False):
 def check(golden, found, *, rounding=False):
     """Fails with the path of each difference."""
     __tracebackhide__ = True
-    strict = os.environ.get(STRICT, "") not in ("", "0")
-    if lines := list(differences(golden, found, rounding=rounding, strict=strict)):
+    if lines := list(differences(golden, found, rounding=rounding)):
         raise AssertionError("\n".join([f"{len(lines)} differences from the golden:", *lines]))

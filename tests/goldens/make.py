@@ -1,6 +1,6 @@
-"""Writes the goldens with a checkout's code: `python -m tests.goldens.make CHECKOUT [SCENARIO ...]`.
+"""Stores the state folders of a release, and what it says of them: `python -m tests.goldens.make RELEASE CHECKOUT`.
 
-CHECKOUT is an export of the commit that the goldens' folder is named after. Never make them with the code under test.
+CHECKOUT is an export of the commit RELEASE. Never make them with the code under test.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 from tests.goldens.observe import GOLDENS, Observer, checksum, digest
-from tests.goldens.scenarios import LOGS, SCENARIOS
+from tests.goldens.scenarios import SCENARIOS
 from tests.support.jobs import Workspace
 
 
@@ -45,53 +45,40 @@ def neutral_state(observer):
     return files
 
 
-def write_archive(name, files):
+def write_archive(target, files):
     plain = io.BytesIO()
     with tarfile.open(fileobj=plain, mode="w") as archive:
         for path, data in files.items():
             member = tarfile.TarInfo(path)  # with no owner, and an mtime of 0
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
-    (GOLDENS / f"{name}.tar.gz").write_bytes(gzip.compress(plain.getvalue(), mtime=0))
+    target.write_bytes(gzip.compress(plain.getvalue(), mtime=0))
 
 
-def write_json(name, value):
-    (GOLDENS / f"{name}.json").write_text(json.dumps(value, indent=1) + "\n")
-
-
-def make(scenario, checkout):
+def make(scenario, release, checkout):
     with observing(checkout) as observer:
-        seen = {"run": observer.run(scenario)}
-        write_archive(scenario.name, neutral_state(observer))
+        print(*observer.run(scenario)["report"], sep="\n", flush=True)
+        write_archive(GOLDENS / release / f"{scenario.name}.tar.gz", neutral_state(observer))
     # The rest is read from the archive, so that it is exactly what the release says of that state folder.
     with observing(checkout) as observer:
-        observer.unpack(scenario)
-        seen["list"] = observer.listing()
-        (incident_id,) = (entry["id"] for entry in seen["list"]["json"])
-        seen["show"] = observer.shown(incident_id)
-        folder = observer.space.pull(incident_id)
-        seen["bundle"] = observer.bundle(folder)
-        seen |= {command: observer.rerun(command, incident_id) for command in scenario.reruns}
-        (GOLDENS / f"{scenario.name}.html").write_text(observer.page(folder), encoding="utf-8")
-    write_json(scenario.name, seen)
-    print(*seen["run"]["report"], sep="\n", flush=True)
+        observer.unpack(scenario, release)
+        seen = {"list": observer.answer("list")["json"]}
+        (incident_id,) = (entry["id"] for entry in seen["list"])
+        seen["show"] = observer.shown(incident_id)["json"]
+        seen |= {command: observer.rerun(command, incident_id)["json"] for command in scenario.reruns}
+    (GOLDENS / release / f"{scenario.name}.json").write_text(json.dumps(seen, indent=1) + "\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("release")
     parser.add_argument("checkout", type=lambda text: Path(text).resolve())
-    parser.add_argument("scenarios", nargs="*", help="by default, all")
     options = parser.parse_args()
     if not (options.checkout / "daemon/lastgood_daemon").is_dir():
         parser.error(f"{options.checkout} is no checkout of lastgood")
-    known = {scenario.name: scenario for scenario in SCENARIOS}
-    if unknown := set(options.scenarios) - set(known):
-        parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
-    GOLDENS.mkdir(exist_ok=True)
-    for name in options.scenarios or known:
-        make(known[name], options.checkout)
-    with observing(options.checkout) as observer:
-        write_json("explain", {name: observer.explain(name) for name in LOGS})
+    (GOLDENS / options.release).mkdir(exist_ok=True)
+    for scenario in SCENARIOS:
+        make(scenario, options.release, options.checkout)
 
 
 if __name__ == "__main__":

@@ -12,15 +12,17 @@ from tests.goldens.neutral import neutral
 from tests.goldens.scenarios import LOGS
 from tests.support.jobs import ROOT, free_port
 
-GOLDENS = Path(__file__).with_name("abbfb9b")
+GOLDENS = Path(__file__).parent
+RELEASES = ("abbfb9b", "6ba3edb")
 # A job records such variables, or behaves differently with them.
 _INHERITED = re.compile(
     r"(ACCELERATE|CUBLAS|CUDA|CUDNN|FSDP|MKL|NCCL|OMP(?!_NUM_THREADS)|PL|PYTORCH|SLURM|TORCH)_|PYTHONHASHSEED|COLUMNS"
 )
 
 
-def golden(name):
-    return json.loads((GOLDENS / f"{name}.json").read_text(encoding="utf-8"))
+def said_by(release, scenario):
+    """What the release answered about its own state folder."""
+    return json.loads((GOLDENS / release / f"{scenario.name}.json").read_bytes())
 
 
 def digest(data):
@@ -77,18 +79,15 @@ class Observer:
                     seen["metrics"] = self.neutral(response.read()).decode().splitlines()
         return seen
 
-    def unpack(self, scenario, goldens=GOLDENS):
+    def unpack(self, scenario, release):
         """The scenario's stored state folder and its script."""
         self.space.write(scenario.script)
-        with tarfile.open(goldens / f"{scenario.name}.tar.gz") as archive:
+        with tarfile.open(GOLDENS / release / f"{scenario.name}.tar.gz") as archive:
             for member in archive:
                 path = self.space.state / member.name
                 self.space.state.mkdir(mode=0o700, exist_ok=True)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(archive.extractfile(member).read())
-
-    def listing(self):
-        return {"text": self.lines("list"), **self.answer("list")}
 
     def shown(self, incident_id):
         seen = {"text": self.lines("show", incident_id), **self.answer("show", incident_id)}
@@ -109,7 +108,7 @@ class Observer:
             data = (folder / name).read_bytes()
             if name.endswith(".safetensors"):
                 files[name] = _sections(data)
-            elif name.endswith(".json") and name != "gpu.json":
+            elif name.endswith(".json") and name not in ("gpu.json", "start.json"):
                 files[name] = json.loads(self.neutral(data))
             elif name in ("quarantine.txt", "repro.py"):
                 files[name] = self.neutral(data).decode().split("\n")

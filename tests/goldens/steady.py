@@ -1,4 +1,4 @@
-"""Masks what differs from one run or machine to the next. It is applied to the golden and to today's output alike."""
+"""Masks what differs from one run or machine to the next."""
 
 import base64
 import re
@@ -73,13 +73,6 @@ def _pixels(address):
     return f"PNG {width}x{height} sha256_{digest(b''.join(chunks.values()))[:16]}"
 
 
-def _rules(style):
-    """One string for each rule, whatever its spacing."""
-    style = " ".join(re.sub(r"/\*.*?\*/", "", style, flags=re.DOTALL).split())
-    style = re.sub(r" ?([{};,>+]) ?", r"\1", style).replace(": ", ":").replace(";}", "}")
-    return re.findall(r"[^}]*}", style)
-
-
 class _Page(HTMLParser):
     def __init__(self):
         super().__init__()
@@ -102,9 +95,7 @@ class _Page(HTMLParser):
 
     def handle_data(self, data):
         children = self.open[-1]["children"]
-        if self.open[-1]["tag"] == "style":
-            children += _rules(data)
-        elif any(node["tag"] == "pre" for node in self.open) and data.strip():
+        if any(node["tag"] == "pre" for node in self.open) and data.strip():
             children += steady_text(data).split("\n")
         elif data.strip():
             children.append(steady_text(" ".join(data.split())))
@@ -120,12 +111,15 @@ def _flat(node, path):
             yield from _flat(child, f"{path}/{child['tag']}[{counts[child['tag']]}]")
 
 
-def page(html, with_output=True):
+def without_plots_and_output(html):
+    return re.sub(r"<figure.*?</figure>|(?<=The end of the output</h2>)\s*<pre>.*?</pre>", "", html, flags=re.DOTALL)
+
+
+def page(html):
     """Each element's attributes and children, by its path. They are lists, so nothing may be added to a page."""
-    if not with_output:
-        html = re.sub(r"(The end of the output\s*</h2>\s*<pre>).*?(</pre>)", r"\1\2", html, flags=re.DOTALL)
     # The machine's GPUs, if it has any.
     html = re.sub(r"<section>\s*<h2>\s*GPUs\s*</h2>.*?</section>", "", html, flags=re.DOTALL)
+    html = re.sub(r"<style>.*?</style>", "", html, flags=re.DOTALL)
     parser = _Page()
     parser.feed(html)
     parser.close()

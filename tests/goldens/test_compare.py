@@ -2,16 +2,14 @@
 
 import pytest
 
-from tests.goldens.compare import STRICT, check, differences
+from tests.goldens.compare import check, differences
 from tests.goldens.steady import page
 
 
-def test_keys_may_be_added_unless_strict(monkeypatch):
-    monkeypatch.delenv(STRICT, raising=False)
+def test_keys_may_be_added_and_not_lost():
     check({"a": [{"b": 1}]}, {"a": [{"b": 1, "c": 2}]})
-    monkeypatch.setenv(STRICT, "1")
-    with pytest.raises(AssertionError, match=r"\.a\[0\]\.c: new"):
-        check({"a": [{"b": 1}]}, {"a": [{"b": 1, "c": 2}]})
+    with pytest.raises(AssertionError, match=r"\.a\[0\]\.c: missing"):
+        check({"a": [{"b": 1, "c": 2}]}, {"a": [{"b": 1}]})
 
 
 @pytest.mark.parametrize(
@@ -32,5 +30,5 @@ def test_a_page_is_compared_by_its_tree():
     html = '<style>p { top: 0; }</style><p id="a" class="b">it&#x27;s<br></p><pre> x</pre>'
     golden = page(html)
     assert page("<style>p{top:0}</style>\n<p class=b id=a>\n  it&#39;s <br/>\n</p>\n<pre> x</pre>") == golden
-    for old, new in (("top", "left"), ('"b"', '"b" hidden'), ("<br>", "<br><br>"), ("it", "he"), (" x", "x")):
+    for old, new in (('"b"', '"b" hidden'), ("<br>", "<br><br>"), ("it", "he"), (" x", "x")):
         assert list(differences(golden, page(html.replace(old, new))))

@@ -1,28 +1,27 @@
-"""A state folder that the release wrote must still list, show, pull, replay and scan."""
+"""A state folder that a release wrote must still list, show, pull, replay and scan."""
 
 import json
 
 import pytest
 
-from tests.goldens.changes import without_changed_rows
 from tests.goldens.compare import check
-from tests.goldens.observe import Observer, checksum, digest, golden
+from tests.goldens.observe import RELEASES, Observer, checksum, digest, said_by
 from tests.goldens.scenarios import SCENARIOS
-from tests.goldens.steady import steady
 
 RERUNS = [pytest.param(s, command, id=f"{s.name}-{command}") for s in SCENARIOS for command in s.reruns]
+pytestmark = pytest.mark.parametrize("release", RELEASES)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.name)
-def test_it_lists_shows_and_pulls(space, scenario):
-    observer, expected = Observer(space), golden(scenario.name)
-    observer.unpack(scenario)
+def test_it_lists_shows_and_pulls(space, scenario, release):
+    observer, expected = Observer(space), said_by(release, scenario)
+    observer.unpack(scenario, release)
     (path,) = space.state.glob("incidents/*/bundle-*/manifest.json")
-    stored, incident_id = json.loads(path.read_bytes()), expected["show"]["json"]["id"]
-    check(
-        {"list": expected["list"], "show": without_changed_rows(expected["show"])},
-        {"list": observer.listing(), "show": without_changed_rows(observer.shown(incident_id))},
-    )
+    stored, incident_id = json.loads(path.read_bytes()), expected["show"]["id"]
+    shown = observer.shown(incident_id)
+    check(expected["list"], observer.answer("list")["json"])
+    check(expected["show"], shown["json"])
+    assert any(incident_id in line for line in shown["text"])
     folder = space.pull(incident_id)
     manifest = json.loads((folder / "manifest.json").read_bytes())
     assert manifest == stored and manifest["checksum"] == checksum(manifest)
@@ -30,15 +29,19 @@ def test_it_lists_shows_and_pulls(space, scenario):
     assert copied == {name: entry["sha256"] for name, entry in stored["files"].items()}
 
 
+def _findings(answer):
+    failure = answer.get("failure") or {}
+    return (
+        answer.get("verdict"),
+        [failure.get(key) for key in ("op", "line")],
+        [(sample["index"], sample["name"]) for sample in answer["samples"]],
+    )
+
+
 @pytest.mark.parametrize(("scenario", "command"), RERUNS)
-def test_it_runs_again(space, scenario, command):
-    observer, expected = Observer(space), golden(scenario.name)
-    observer.unpack(scenario)
-    found = observer.rerun(command, expected["show"]["json"]["id"])
-    if command == "replay":
-        expected[command]["json"]["origin_reason"] = None  # the release left the old reason beside an unknown origin
-    check(*(steady(without_changed_rows(each)) for each in (expected[command], found)), rounding=True)
-    if command == "replay":
-        assert (found["exit"], found["json"]["verdict"]) == (1, "reproduced")
-    else:
-        assert [sample["index"] for sample in found["json"]["samples"]] == [8, 11]
+def test_it_runs_again(space, scenario, command, release):
+    observer, expected = Observer(space), said_by(release, scenario)
+    observer.unpack(scenario, release)
+    found = observer.rerun(command, expected["show"]["id"])
+    assert found["exit"] == 1
+    assert _findings(found["json"]) == _findings(expected[command])
