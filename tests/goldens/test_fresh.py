@@ -1,4 +1,4 @@
-"""What a failing job prints and stores, against snapshots. `RENEW_SNAPSHOTS=1 pytest tests/goldens` writes them anew."""
+"""What a failing job prints and stores, against snapshots. With RENEW_SNAPSHOTS=1 they are written anew."""
 
 import json
 import os
