@@ -22,13 +22,14 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 from benchmarks.harness import ROOT, Row, scratch
 
 CASES = {
+    "on_host": "2 layers on the CPU, with the copy of their weights",
     "small": "2 layers",
     "deep": "400 layers",
     "mixed": "weights of three types, and GradScaler",
     "two_losses": "two backward passes a step",
     "resident": "a batch of 2 tensors that is already on the GPU",
 }
-_WARM_UP, _STEPS = 8, 64
+_WARM_UP, _STEPS = 24, 64
 _HOST: dict[int, torch.Tensor] = {}  # kept alive, or a storage's address would be reused
 
 
@@ -60,13 +61,13 @@ def stand_in() -> Any:
 
 
 class Counting(TorchDispatchMode):
-    """Stands before the recorder. A view launches no kernel, and a `foreach` call counts as one."""
+    """Counts what goes on behind the boundary. A view launches no kernel, and a `foreach` call counts as one."""
 
-    def __init__(self, recorder: Any) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.operations: Counter[str] = Counter()
-        self.calls, self.counts_calls = 0, False
-        self._recorder = recorder
+        self.calls: Counter[str] = Counter()
+        self.counts_calls = False
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -78,19 +79,16 @@ class Counting(TorchDispatchMode):
                 _ = isinstance(each, torch.Tensor) and on_host(each)
         return result
 
-    def _note_call(self, _frame: Any, event: str, _argument: Any) -> None:
-        self.calls += event == "call"
+    def _note_call(self, frame: Any, event: str, _argument: Any) -> None:
+        self.calls[frame.f_code.co_name] += event == "call"
 
-    def handle(self, event: Any) -> Any:
+    def around(self, work: Any, *arguments: Any) -> Any:
         with contextlib.nullcontext() if self.counts_calls else self:
             sys.setprofile(self._note_call if self.counts_calls else None)
             try:
-                return self._recorder.handle(event)
+                return work(*arguments)
             finally:
                 sys.setprofile(None)
-
-    def broke(self, error: Exception) -> None:
-        raise SystemExit(f"the recorder broke: {error!r}")
 
 
 class Typed(nn.ModuleList):
@@ -99,16 +97,17 @@ class Typed(nn.ModuleList):
 
 
 def count(case: str) -> dict[str, Any]:
-    from lastgood import settings
-    from lastgood.hook.recorder import Recorder
+    from lastgood.hook.device import devices
+    from lastgood.hook.install import install
     from lastgood.hook.state.weights import WeightCopier
-    from lastgood.intercept import registry
     from lastgood.intercept.boundary import boundary
 
-    device, WeightCopier.keep = stand_in(), lambda *_, **__: None
-    counting = Counting(Recorder(settings.load(), str(Path.cwd()), {}, lambda t: device if is_on_device(t) else None))
-    registry.install()
-    boundary.listen(counting)
+    if case != "on_host":
+        device, WeightCopier.keep = stand_in(), lambda *_, **__: None
+        devices.device_for = lambda tensor: device if is_on_device(tensor) else None
+    counting, run = Counting(), boundary.run
+    boundary.run = lambda work, *arguments: run(counting.around, work, *arguments)
+    install(str(Path.cwd()), {}, {}, by_watch=True)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(400 if case == "deep" else 2)))
     if case == "mixed":
         model = Typed(nn.Linear(4, 4, dtype=dtype) for dtype in (torch.float32, torch.bfloat16, torch.float64))
@@ -127,7 +126,9 @@ def count(case: str) -> dict[str, Any]:
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-    return {"operations": {name: n / _STEPS for name, n in operations.items()}, "calls": counting.calls / _STEPS}
+    assert boundary.tracker.observers
+    operations, calls = ({name: n / _STEPS for name, n in each.items()} for each in (operations, +counting.calls))
+    return {"operations": operations, "calls": sum(calls.values()), "by_function": calls}
 
 
 def counted(case: str) -> dict[str, Any]:
@@ -142,7 +143,10 @@ def measure(_quick: bool = False) -> Iterator[Row]:
         found = counted(case)
         total, copies = (sum(n for op, n in found["operations"].items() if word in op) for word in ("", "copy"))
         measured = f"{total:.1f}, of which {copies:.0f} copies; {found['calls']:.0f} Python calls"
-        yield f"Device operations in a step: {name}", measured, "12"
+        if case == "on_host":
+            yield f"Python calls in a step: {name}", f"{found['calls']:.0f}", "100"
+        else:
+            yield f"Device operations in a step: {name}", measured, "12; 100 for 2 layers"
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import lastgood
-from lastgood.hook.state.mapped_files import MappedFiles
+from lastgood.hook.state import file_pool
 from lastgood.spool import layout
 from lastgood.system import documents, processes
 
@@ -39,16 +39,16 @@ class Samples(torch.utils.data.Dataset):
 
 def die_in_a_write(after: int) -> None:
     """Half of one batch reaches its file, which may be a reused one that still holds the rest of an older batch."""
-    whole = MappedFiles.write
+    whole = file_pool.foreach_copy
 
-    def write(pool: MappedFiles, spool: str, prefix: str, header: Any, blobs: Any) -> Any:
+    def copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         nonlocal after
         if (after := after - 1) < 0:
-            whole(pool, spool, prefix, header, [b"".join(blobs)[: sum(map(len, blobs)) // 2]])
+            whole(targets[:1], sources[:1])
             signal.raise_signal(signal.SIGKILL)
-        return whole(pool, spool, prefix, header, blobs)
+        whole(targets, sources)
 
-    MappedFiles.write = write
+    file_pool.foreach_copy = copy
 
 
 def train(plan: Plan) -> str:

@@ -87,10 +87,10 @@ def step_times(workload: str, quick: bool) -> Iterator[Row]:
     times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], rounds, 3, 8, starts)
     yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
     yield f"{name}: a second bare process", _ratio(times, "control"), ""
-    yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.02x"
+    yield f"{name}: {WATCHED}", _ratio(times, WATCHED), "1.015x"
     share = sum(t["hook"] for t in times[WATCHED]) / sum(t["seconds"] for t in times[WATCHED])
     yield f"{name}: the hook's own time", f"{share:.2%}", ""
-    yield f"{name}: {OVER_BUDGET}", _ratio(times, OVER_BUDGET), "1.02x"
+    yield f"{name}: {OVER_BUDGET}", _ratio(times, OVER_BUDGET), "1.015x"
     others = [variant for variant in _ALTERNATIVES if importlib.util.find_spec(_NEEDS.get(variant, "torch"))]
     times = take_turns(workload, ["bare", *others], 3 if quick else 10, 3, 3)
     yield from ((f"{name}: {variant}", _ratio(times, variant), "") for variant in others)
@@ -102,7 +102,7 @@ def under_skip(quick: bool) -> Iterator[Row]:
         yield (
             f"{workload.upper()}: {SKIPPING}, and beside it {WATCHED}",
             f"{_ratio(times, SKIPPING)}, {_ratio(times, WATCHED)}",
-            "1.03x",
+            "1.025x",
         )
 
 
@@ -111,8 +111,8 @@ def tap(quick: bool) -> Iterator[Row]:
         rounds, starts = (12, 1) if quick else (30, 3)
         times = take_turns(f"{workload} on two ranks", ["bare", UNTAPPED, WATCHED], rounds, 3, 8, starts)
         name = f"{workload.upper()} on two ranks"
-        yield f"{name}: with the tap, against --no-tap", _ratio(times, WATCHED, UNTAPPED), "1.02x"
-        yield f"{name}: with the tap, against the bare job", _ratio(times, WATCHED), "1.02x"
+        yield f"{name}: with the tap, against --no-tap", _ratio(times, WATCHED, UNTAPPED), ""
+        yield f"{name}: with the tap, against the bare job", _ratio(times, WATCHED), "1.025x"
 
 
 def state_memory(_quick: bool) -> Iterator[Row]:
@@ -125,16 +125,21 @@ def state_memory(_quick: bool) -> Iterator[Row]:
 
 
 def fixed_cost(quick: bool) -> Iterator[Row]:
-    times = take_turns("tiny", ["bare", "control", WATCHED], 12, 200, 200, starts=1 if quick else 5)
-    for variant, target in (("control", ""), (WATCHED, "450 us")):
-        added = statistics.median(
-            own["seconds"] - bare["seconds"] for own, bare in zip(times[variant], times["bare"], strict=True)
-        )
-        yield (
-            f"Tiny model: added to a step by {'a second bare process' if variant == 'control' else variant}",
-            f"{1e6 * added:.0f} us",
-            target,
-        )
+    times = take_turns("tiny", ["bare", "control", WATCHED, SKIPPING], 12, 200, 200, starts=1 if quick else 5)
+    bare, watched = (statistics.median(t["seconds"] for t in times[variant]) for variant in ("bare", WATCHED))
+    yield "Two-layer MLP: bare step, and what lastgood adds", f"{1e6 * bare:.0f}, {1e6 * (watched - bare):.0f} us", ""
+    yield "Two-layer MLP: a second bare process", _ratio(times, "control"), ""
+    yield f"Two-layer MLP: {WATCHED}", _ratio(times, WATCHED), "1.45x"
+    yield f"Two-layer MLP: {SKIPPING}", _ratio(times, SKIPPING), ""
+
+
+def odd_jobs(quick: bool) -> Iterator[Row]:
+    for workload, name, block, target in (
+        ("many_tensors", "5,000 parameter tensors", 2, "1.2x"),
+        ("many_fields", "A batch of 500 fields", 16, "2x"),
+        ("many_models", "300 short-lived models, of 10 steps each", 250, "2x"),
+    ):
+        yield name, _ratio(take_turns(workload, ["bare", WATCHED], 12, block, 20, 1 if quick else 3), WATCHED), target
 
 
 def _hook_time(workload: str, block: int, warm_up: int, rounds: int = 9) -> float:
@@ -206,5 +211,17 @@ def lm(quick: bool) -> Iterator[Row]:
 
 
 def measure(quick: bool = False) -> Iterator[Row]:
-    for part in (cnn, lm, tap, under_skip, state_memory, fixed_cost, odd_batches, large_batch, start_up, memory):
+    for part in (
+        cnn,
+        lm,
+        tap,
+        under_skip,
+        state_memory,
+        fixed_cost,
+        odd_jobs,
+        odd_batches,
+        large_batch,
+        start_up,
+        memory,
+    ):
         yield from part(quick)

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_STEPS_OF_A_MODEL = 10
 ON_GPU = DEVICE.type == "cuda"  # which needs far more work for a step of the same length
 
 
@@ -94,12 +95,30 @@ def tasks() -> tuple[nn.Module, Any]:
     return model, (next(iter(each)) for each in loaders)
 
 
+class Wide(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(16, 4) for _ in range(2_500))
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        return torch.stack([layer(inputs) for layer in self.layers]).mean(0)
+
+
+def many_fields() -> tuple[nn.Module, Any]:
+    """A table whose 500 columns are collated one by one."""
+    model, loader = tiny()
+    columns = [{f"column_{number}": torch.randn(4) for number in range(498)} for _ in range(64)]
+    return model, DataLoader([(*loader.dataset[row], extra) for row, extra in enumerate(columns)], batch_size=8)  # type: ignore[arg-type]
+
+
 def large() -> tuple[nn.Module, Any]:
     return Corner(16, 10), DataLoader(LargeBatches(), batch_size=None, num_workers=1)
 
 
 WORKLOADS: dict[str, Callable[[], tuple[nn.Module, Any]]] = {
     **{"cnn": cnn, "lm": lm, "tiny": tiny, "large": large, "tasks": tasks},
+    "many_tensors": lambda: (Wide(), tiny()[1]),
+    **{"many_fields": many_fields, "many_models": tiny},
     "lists": lambda: with_extra(token_lists),
     "encoding": lambda: with_extra(encoding),
     "dict": lambda: with_extra(lambda: dict(encoding())),
@@ -135,13 +154,13 @@ def after_each_step(variant: str, model: nn.Module, folder: Path) -> Callable[[i
 
 def hook_seconds() -> float:
     module = sys.modules.get("lastgood.intercept.boundary")
-    return module.boundary.seconds if module else 0.0
+    return module.boundary.tracker.seconds if module else 0.0
 
 
 def keeps_weights() -> bool:
     module = sys.modules.get("lastgood.intercept.boundary")
-    recorder = module and getattr(module.boundary.listener, "recorder", module.boundary.listener)
-    return bool(recorder and (recorder.spool.folder / "weights").exists())
+    spools = [each.spool for each in module.boundary.tracker.observers if hasattr(each, "spool")] if module else []
+    return any((spool.folder / "weights").exists() for spool in spools)
 
 
 def counts() -> Iterator[int]:
@@ -167,6 +186,9 @@ def main(workload: str, variant: str, folder: Path) -> None:
     for count in counts():
         started, in_hook = time.perf_counter(), hook_seconds()
         for _ in range(count):
+            if workload == "many_models" and step % _STEPS_OF_A_MODEL == 0:  # as in a search over settings
+                model, loader = tiny()
+                optimizer, batches = torch.optim.AdamW(model.to(DEVICE).parameters(), lr=1e-4), endless(loader)
             inputs, targets, *_ = batch = next(batches)
             loss = nn.functional.cross_entropy(model(inputs.to(DEVICE)), targets.to(DEVICE).flatten())
             optimizer.zero_grad()

@@ -1,9 +1,8 @@
 """What a script can tell lastgood. Only `load_state` works when lastgood is off, or waits for the device."""
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from lastgood.intercept import events
 
 if TYPE_CHECKING:
     import os
@@ -11,6 +10,11 @@ if TYPE_CHECKING:
     import torch
 
 Batch = TypeVar("Batch")
+
+
+def _calls() -> Any:
+    """The module that carries these calls out, once the patches are installed. This one imports nothing heavy."""
+    return sys.modules.get("lastgood.intercept.script_calls")
 
 
 def watch(**settings: Any) -> None:
@@ -22,13 +26,14 @@ def watch(**settings: Any) -> None:
 
 def step(batch: Batch, *, indices: list[int] | None = None) -> Batch:
     """Begin a step on `batch` in a custom loop. Train on what it returns: a replay puts the recorded batch there."""
-    replaced = events.send_script_call(events.StepMarked(batch, indices))
-    return batch if replaced is None else replaced.value
+    replaced = calls.step(batch, indices) if (calls := _calls()) else None
+    return batch if replaced is None else replaced
 
 
 def name_samples(dataset: object, namer: Callable[[int], str]) -> None:
     """Have reports call sample `index` of `dataset` by `namer(index)`, which runs in replays and scans only."""
-    events.send_script_call(events.SamplesNamed(dataset, namer))
+    if calls := _calls():
+        calls.name_samples(dataset, namer)
 
 
 def load_state(bundle: "str | os.PathLike[str]", *parts: "torch.nn.Module | torch.optim.Optimizer") -> int:
@@ -42,19 +47,23 @@ def load_state(bundle: "str | os.PathLike[str]", *parts: "torch.nn.Module | torc
 
 def set_epoch(epoch: int) -> None:
     """Say which epoch the following steps belong to."""
-    events.send_script_call(events.EpochSet(epoch))
+    if calls := _calls():
+        calls.set_epoch(epoch)
 
 
 def track(name: str, tensor: "torch.Tensor") -> None:
     """Add a tensor's min, max and non-finite count to this step's statistics."""
-    events.send_script_call(events.Tracked(name, tensor))
+    if calls := _calls():
+        calls.track(name, tensor)
 
 
 def check(condition: "torch.Tensor | bool", message: str) -> None:
     """Assert that every element of `condition` is true. A failure is reported a few steps later, and kills nothing."""
-    events.send_script_call(events.Checked(condition, message))
+    if calls := _calls():
+        calls.check(condition, message)
 
 
 def limit(field: str | int, low: float | None = None, high: float | None = None, ignore: float | None = None) -> None:
     """Declare inclusive bounds for a batch field: a key such as "labels", a position, or a path like 'batch[1].x'."""
-    events.send_script_call(events.LimitDeclared(field, low, high, ignore))
+    if calls := _calls():
+        calls.limit(field, low, high, ignore)

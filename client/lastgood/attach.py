@@ -1,4 +1,4 @@
-"""Waits for torch to be imported, then installs the hook, or the replay's feeder inside a replay."""
+"""Waits for torch to be imported, then installs the hook, or the replay's player inside a replay."""
 
 import contextlib
 import os
@@ -24,13 +24,16 @@ def _is_disabled() -> bool:
 def attach_at_startup() -> None:
     global _attached
     if environment.REPLAY in os.environ:
+        from lastgood.isolation import forks
         from lastgood.isolation.inside import enter
-        from lastgood.replay.surroundings import collector, inside
+        from lastgood.replay.surroundings import collector, inside, script_imports
 
         _attached = True
         collector.hold_back()
         enter()
         inside.enter()
+        if forks.are_wanted():
+            script_imports.follow()
         when_imported("torch", _start_replay)
     elif environment.RUN in os.environ and not _is_disabled():
         _attach(by_watch=False)

@@ -23,7 +23,7 @@ _MARK = re.compile(r"\[mark ([0-9a-f]{12})\]")
 _SECTION = re.compile(r"\[\s*(\S+)\s+(\S+?)\s*\]")
 
 
-class Line(NamedTuple):
+class ListedSample(NamedTuple):
     sample: int
     note: str
     mark: str = UNMARKED
@@ -43,7 +43,7 @@ def _contents(file: BinaryIO, path: Path) -> bytes:
 
 
 def _parse(data: bytes, path: Path) -> tuple[Sections, tuple[str, str] | None]:
-    """Also returns the dataset whose section comes last."""
+    """Parses a quarantine file. Returns its sections, and the dataset whose section comes last."""
     sections: Sections = {}
     current = None
     whole = data.decode(_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
@@ -74,11 +74,11 @@ def read(path: Path) -> Sections:
         raise LastgoodError(f"cannot read the quarantine file {path}: {error.strerror}") from None
 
 
-def entry(dataset: tuple[str, str], lines: Iterable[Line]) -> str:
+def entry(dataset: tuple[str, str], lines: Iterable[ListedSample]) -> str:
     return f"[{' '.join(dataset)}]\n" + "".join(map(str, lines))
 
 
-def add(path: Path, dataset: tuple[str, str], lines: Iterable[Line]) -> None:
+def add(path: Path, dataset: tuple[str, str], lines: Iterable[ListedSample]) -> None:
     """Appends the samples that are not in it yet, and leaves the rest of the file as it is."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "ab+", buffering=0) as file:

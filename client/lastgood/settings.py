@@ -106,7 +106,7 @@ _SECRET = ("archive", "notify")  # their URLs may be, or hold, a password
 
 @dataclass(frozen=True)
 class Settings:
-    """Each field is described in docs/reference/settings.md."""
+    """All settings. Each is described in docs/reference/settings.md."""
 
     state_dir: Path = field(default_factory=lambda: _home("XDG_STATE_HOME", "~/.local/state"), metadata=_PATH)
     disable: bool = _setting(_switch, False)
@@ -199,7 +199,7 @@ def unknown_keys(given: Mapping[str, object]) -> list[str]:
 
 
 def load(flags: Mapping[str, Any] | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    """Raises LastgoodError, naming the key and where it stands, for an unknown key or a wrong value."""
+    """Reads the settings. Raises LastgoodError, naming the key and its place, for an unknown key or a bad value."""
     flags = flags or {}
     named = flags.get("config") or environ.get(PREFIX + "CONFIG")
     path = Path(named) if named else _home("XDG_CONFIG_HOME", "~/.config") / "config.toml"

@@ -16,7 +16,7 @@ def incidents(state_dir: Path) -> Path:
 
 
 def captures(state_dir: Path) -> Path:
-    """Single ranks' bundles, kept until a daemon has what it needs of them."""
+    """The folder of single ranks' bundles, which are kept until a daemon has what it needs of them."""
     return state_dir / "captures"
 
 

@@ -35,7 +35,7 @@ def say(message: str) -> None:
 
 
 def start_logging(level: str) -> None:
-    """Once in each process. Other libraries log only their warnings."""
+    """Sets up logging, once in each process. Other libraries log only their warnings."""
     import logging  # only now: `lastgood run` starts its job first
 
     logging.basicConfig(format="lastgood: %(message)s")
@@ -61,15 +61,15 @@ def screen_size(descriptor: int = 2) -> tuple[int, int | None]:
     return columns or 80, lines or 24
 
 
-class Progress:
-    """On stderr: one line that rewrites itself on a terminal, and a line now and then in a log."""
+class ProgressLine:
+    """Shows progress on stderr: one line that rewrites itself on a terminal, and a line now and then in a log."""
 
     def __init__(self) -> None:
         self._shown = ""
         self._logged = time.monotonic()
         self._on_terminal = os.isatty(2)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressLine":
         return self
 
     def __exit__(self, *_error: object) -> None:

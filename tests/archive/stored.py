@@ -11,7 +11,7 @@ from lastgood.bundle.writer import BundleWriter
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Family, Role, Verdict
 from lastgood_daemon.server.dispatch import Dispatcher
-from lastgood_daemon.store.assembly import Parts
+from lastgood_daemon.store.assembly import BundleParts
 from lastgood_daemon.store.store import Store, summarise
 
 OWNER = f"uid:{os.getuid()}"
@@ -35,7 +35,7 @@ def bundle(folder, found, files=None):
 
 def publish(settings, found, files=None):
     state.prepare(settings.state_dir)
-    Store(settings).publish(OWNER, found, Parts(bundle(settings.state_dir / "made", found, files)))
+    Store(settings).publish(OWNER, found, BundleParts(bundle(settings.state_dir / "made", found, files)))
     return found
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from lastgood.records.positions import Position
 from lastgood.records.spool import Pending
-from lastgood.relay.stall import Reading, StallWatch, is_working, waits_in
+from lastgood.relay.stall import StackSample, StallWatch, is_working, waits_in
 from lastgood.spool import layout
 from lastgood.spool.reader import SpoolReader
 from lastgood_daemon.incidents.assessment import StalledRank, assess_stall
@@ -17,7 +17,7 @@ IN_SCRIPT = '  File "/train.py", line 9 in train'
 
 
 def readings(stack, cpu_seconds=0, io_bytes=0, **known):
-    return Reading(0, stack, 0, 0), Reading(10, stack, cpu_seconds, io_bytes, **known)
+    return StackSample(0, stack, 0, 0), StackSample(10, stack, cpu_seconds, io_bytes, **known)
 
 
 @pytest.mark.parametrize(

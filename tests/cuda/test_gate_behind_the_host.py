@@ -11,12 +11,11 @@ from lastgood.errors import BadBatchError
 from lastgood.guards import kernels
 from lastgood.guards.flags import Flags
 from lastgood.hook.protection.buffers import SavedBuffers
-from lastgood.hook.protector import Protector
 from lastgood.hook.state.exact_state import ExactState
-from lastgood.intercept import events, registry
 from lastgood.intercept.boundary import boundary
 from lastgood.records.spool import FrozenReason
 from lastgood.spool import layout
+from lastgood.steps.observer import Observer
 from lastgood.system import documents
 from tests.preconditions import calls
 
@@ -30,28 +29,28 @@ class Job:
         with rig.device.excusing_waits() if rig else contextlib.nullcontext():
             self.model.cuda()
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
-        boundary.emit(events.OptimizerCreated(self.optimizer))
+        boundary.run(boundary.tracker.optimizer_created, self.optimizer)
 
     def forward(self, shift=0, scale=1.0):
         ids = torch.tensor([1, 2, 5])
         if self.rig:
             self.rig.fetch([ids])
         ids = ids.cuda(non_blocking=True)
-        boundary.emit(events.ForwardStarting(self.model, (ids,), {}))
+        boundary.run(boundary.tracker.forward_starting, self.model, ((ids,), {}))
         loss = F.cross_entropy(self.model(ids + shift), ids % 3) * scale
         if loss.requires_grad:
-            boundary.emit(events.BackwardStarting(loss))
+            boundary.run(boundary.tracker.backward_starting, loss)
             loss.backward()
-            boundary.emit(events.BackwardDone())
+            boundary.run(boundary.tracker.backward_done)
         if self.rig:
             self.rig.device.next_step(lag=5)
 
     def update(self, *micro_batches):
         for options in micro_batches or [{}]:
             self.forward(**options)
-        boundary.emit(events.OptimizerStepping(self.optimizer))
+        boundary.tell(Observer.optimizer_stepping, self.optimizer)
         self.optimizer.step()
-        boundary.emit(events.OptimizerStepped(self.optimizer))
+        boundary.run(boundary.tracker.optimizer_stepped, self.optimizer)
         self.optimizer.zero_grad()
 
     def frozen(self):
@@ -59,7 +58,7 @@ class Job:
         return [documents.load(FrozenReason, folder / layout.FROZEN_REASON) for folder in folders]
 
     def assert_has_made(self, updates, micro_batches=1):
-        boundary.listen(None)
+        boundary.watch()
         assert self.rig.device.other_waits == 0
         bare = Job()
         for _ in range(updates):
@@ -69,19 +68,13 @@ class Job:
 
 @pytest.fixture
 def job(rig, device, monkeypatch):
-    monkeypatch.setattr(registry, "install_gate", lambda: None)
-
     def start(policy):
-        made = rig(device, on_fault=policy)
+        made = rig(device, on_fault=policy, is_gated=True)
         for owner, name in ((ExactState, "before"), (SavedBuffers, "restore")):  # after a fault, these may wait
             monkeypatch.setattr(owner, name, device.excusing_waits()(getattr(owner, name)))
-        if policy != "record":
-            boundary.listen(Protector(made.recorder))
         return Job(made)
 
-    yield start
-    if kernels.Guards.present:
-        kernels.Guards.present.remove()
+    return start
 
 
 def test_healthy_steps_wait_once_for_each_update(job):
@@ -158,8 +151,8 @@ def test_by_default_the_state_is_written_only_if_the_device_has_finished(job, ha
     job.forward(scale=float("nan"))
     if has_waited:
         job.rig.device.finish()
-    boundary.emit(events.OptimizerStepping(job.optimizer))
-    boundary.emit(events.OptimizerStepped(job.optimizer))
+    boundary.tell(Observer.optimizer_stepping, job.optimizer)
+    boundary.run(boundary.tracker.optimizer_stepped, job.optimizer)
     for _ in range(7):
         job.forward()
     (reason,) = job.frozen()

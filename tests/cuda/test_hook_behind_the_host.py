@@ -6,8 +6,7 @@ import shutil
 import pytest
 import torch
 
-from lastgood.hook.health.exchanges import Exchanges
-from lastgood.intercept import events
+from lastgood.hook.device.exchanges import Exchanges
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.collectives import Exchange
 from lastgood.records.captures import Ending
@@ -15,6 +14,7 @@ from lastgood.records.codec import from_json, to_json
 from lastgood.relay.fault_log import step_at_fault
 from lastgood.replay.standins.gathers import Gathers
 from lastgood.spool.reader import SpoolReader
+from lastgood.steps.observer import Observer
 from tests.support.held_device import ERROR
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulated]
@@ -32,8 +32,8 @@ def test_the_failing_step_survives_however_far_the_host_ran_ahead(rig, device, l
         job.step(fault=number == 30, lag=lag)
     device.finish()
     launched = device.runtime.launched.value
-    boundary.emit(events.Failed(RuntimeError(ERROR)))
-    boundary.emit_exit(events.Exiting())
+    boundary.tell_ending(Observer.failed, RuntimeError(ERROR))
+    boundary.tell_ending(Observer.exiting)
     assert (device.other_waits, device.runtime.launched.value) == (0, launched)
 
     bundle = job.seal()
@@ -74,7 +74,7 @@ def test_a_value_is_taken_when_it_is_given_and_a_non_finite_one_stays(rig, devic
     def track(_loss):
         value = torch.ones(1, requires_grad=True, device="cuda") * 1
         for name, factor in (("later", 2), ("later", 3), ("sticks", math.inf), ("sticks", 1)):
-            boundary.emit(events.Tracked(name, given := value * factor))
+            boundary.tell(Observer.tracked, name, given := value * factor)
             given.zero_()
 
     job = rig(device)
@@ -88,7 +88,9 @@ def test_a_value_is_taken_when_it_is_given_and_a_non_finite_one_stays(rig, devic
 @pytest.mark.parametrize(("device", "shares"), [(True, True), (False, False)], indirect=["device"])
 def test_statistics_arrive_late_and_right(rig, device, shares):
     job = rig(device)
-    losses = [job.step(extra=lambda loss: boundary.emit(events.Tracked("twice", 2 * loss))).detach() for _ in range(10)]
+    losses = [
+        job.step(extra=lambda loss: boundary.tell(Observer.tracked, "twice", 2 * loss)).detach() for _ in range(10)
+    ]
     assert device.other_waits == 0
     steps = to_json(SpoolReader(job.spool).recent_statistics(10))
     assert [step["confirmed"] for step in steps[:5]] == [True] * 5 and not any(s["confirmed"] for s in steps[6:])
@@ -131,8 +133,8 @@ def test_inputs_that_are_already_on_the_device_are_copied_without_waiting(rig, d
 def test_a_check_is_read_only_once_its_step_has_landed(rig, device):
     job = rig(device)
     notices = lambda: [SpoolReader(job.spool).events.record(1)]  # noqa: E731
-    job.step(extra=lambda loss: boundary.emit(events.Checked(loss >= 0, "never fails")))
-    job.step(extra=lambda loss: boundary.emit(events.Checked(loss < 0, "the loss is negative")))
+    job.step(extra=lambda loss: boundary.run(boundary.tracker.check, loss >= 0, "never fails"))
+    job.step(extra=lambda loss: boundary.run(boundary.tracker.check, loss < 0, "the loss is negative"))
     assert notices() == [None]
     for _ in range(6):
         job.step()
@@ -147,9 +149,9 @@ def test_meeting_the_fault_first_is_silent_and_is_the_last_use_of_the_device(rig
     launched = []
     for _ in range(2):
         job.fetch([torch.ones(3, 4), torch.ones(3)])
-        boundary.emit(events.ForwardStarting(job.model, (), {}))
+        job.forward(job.model)
         launched.append(device.runtime.launched.value)
-    assert launched[0] == launched[1] and boundary.listener is None
+    assert launched[0] == launched[1] and not boundary.tracker.observers
     assert job.recorder.spool.ending.error.family == "unknown_assert"
     assert capsys.readouterr().err == ""
 
@@ -162,7 +164,7 @@ def test_a_spool_that_is_deleted_under_queued_copies_is_made_again(rig, device, 
         if number == 10:
             shutil.rmtree(job.spool)
     device.finish()
-    boundary.emit(events.Failed(RuntimeError(ERROR)))
+    boundary.tell_ending(Observer.failed, RuntimeError(ERROR))
 
     bundle = job.seal()
     steps = {step["step"]: step for step in bundle.manifest["recording"]["steps"]}

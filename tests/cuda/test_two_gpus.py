@@ -161,7 +161,7 @@ def test_gradients_are_not_read_before_fsdp_has_joined_their_stream(space):
             optimizer.step()
             optimizer.zero_grad()
     torch.cuda.synchronize()
-    steps = SpoolReader(boundary.listener.spool.folder).recent_statistics(12)
+    steps = SpoolReader(boundary.tracker.observers[0].spool.folder).recent_statistics(12)
     assert [step.gradient_norm is not None for step in steps] == [False, True] * 6, steps
     dist.destroy_process_group()
     """

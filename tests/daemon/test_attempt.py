@@ -39,6 +39,6 @@ def test_endings_join_the_bad_step_that_a_slow_relay_reports_after_them():
     ending = typed_report(1, error("non_finite"), continues=step.id)
     culprit.reports |= {step.id: step, ending.id: ending}
     attempt.update(111)
-    (kept,) = (case for case in attempt.cases if not case.discarded)
-    assert early.discarded and (kept.non_finite, kept.assessment.rank) == ([step], 1)
+    (kept,) = (case for case in attempt.cases if not case.stage.is_dismissed)
+    assert early.stage.is_dismissed and (kept.non_finite, kept.assessment.rank) == ([step], 1)
     assert attempt.case_of(ending) is kept

@@ -9,7 +9,7 @@ from lastgood.records.incidents import Incident
 from lastgood.settings import Settings
 from lastgood_daemon.readers.local import LocalReader
 from lastgood_daemon.report.text import render
-from lastgood_daemon.store.assembly import Parts
+from lastgood_daemon.store.assembly import BundleParts
 from tests.archive import stored as ready_made
 from tests.daemon.fakes import PASSES, FakeRank, Node, capture, error, fails, listed, report
 from tests.support.jobs import wait_for
@@ -204,7 +204,7 @@ def test_a_slow_disk_holds_up_no_relay_while_an_id_is_chosen(node, monkeypatch):
 
 
 def test_a_case_never_takes_the_id_of_another_owners_stored_incident(node):
-    node.daemon.store.publish("uid:60001", Incident(id=ID, job="theirs"), Parts())
+    node.daemon.store.publish("uid:60001", Incident(id=ID, job="theirs"), BundleParts())
     job = node.job(gpus=[""])
     job.ranks[0].fault(ASSERT, id=ID)
     (found,) = job.end()

@@ -13,7 +13,7 @@ from lastgood.records.incidents import Incident
 from lastgood.settings import Settings
 from lastgood_daemon.readers.download import pull
 from lastgood_daemon.readers.remote import RemoteReader
-from lastgood_daemon.store.assembly import Parts
+from lastgood_daemon.store.assembly import BundleParts
 from lastgood_daemon.store.store import Store
 from lastgood_protos import v1
 from tests.daemon.fakes import BLOB, Node, capture, error
@@ -100,7 +100,9 @@ def test_show_gives_the_same_nodes_by_id_as_by_last(node, cli, monkeypatch, remo
         return json.loads(cli("show", name, "--json", *("--daemon", node.address) * remote).stdout)["nodes"]
 
     found, peer = node.failed_job(), new_id(0)
-    node.daemon.store.publish("uid:1", Incident(id=peer, job="train", host="b", restart=0, time=time.time()), Parts())
+    node.daemon.store.publish(
+        "uid:1", Incident(id=peer, job="train", host="b", restart=0, time=time.time()), BundleParts()
+    )
     assert [entry["id"] for entry in nodes("last")] == [found["id"], peer]
     assert nodes(found["id"]) == nodes(peer) == nodes("last")
     for listing in (Mock(return_value=[]), Mock(side_effect=PermissionError("it is not readable"))):
@@ -181,7 +183,7 @@ def fill(store, folder, owners):
     names = [new_id(time.time()) for _ in owners]
     for name, owner in zip(names, owners, strict=True):
         incident = Incident(id=name, step=5)
-        store.publish(owner, incident, Parts(capture(folder / "made", incident)))
+        store.publish(owner, incident, BundleParts(capture(folder / "made", incident)))
     return names
 
 

@@ -87,8 +87,8 @@ def test_a_blocked_disk_holds_no_rank_past_its_timeout(space):
         if dist.get_rank() == 0:
             BundleWriter.add = lambda *_: time.sleep(600)
         else:
-            from lastgood.hook.health.confirmer import Confirmer
-            Confirmer.look_before_update = Confirmer._state_before = lambda *_: None  # it has not seen the NaN in time
+            from lastgood.hook.health.monitor import HealthMonitor
+            HealthMonitor.look_before_update = HealthMonitor._state_before = lambda *_: None  # it sees the NaN too late
         for step, (x, y) in enumerate(DataLoader(Files(), 16)):
             update(F.cross_entropy(model(x), y) / (step != 5))
             dist.barrier(group)

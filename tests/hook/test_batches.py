@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lastgood.errors import BadBatchError
-from lastgood.intercept import events
 from lastgood.intercept.boundary import boundary
 from lastgood.spool import layout
 from lastgood.spool.reader import SpoolReader
+from lastgood.steps.observer import Observer
 from lastgood.system import documents
 
 DTYPES = "float64 float32 float16 int64 int32 int16 int8 uint8 bool".split()  # noqa: SIM905
@@ -82,7 +82,7 @@ def test_a_limit_declared_late_is_held_to_the_last_unit(rig, bad):
     job = rig(on_fault="stop")
     for _ in range(3):
         job.fetch({"x": SQUARE, "y": torch.tensor([-7])})
-    boundary.emit(events.LimitDeclared("y", 0, 1 << 60, -100))
+    boundary.run(boundary.tracker.declare_limit, "y", 0, 1 << 60, -100)
     for fine in (0, 1 << 60, -100, 5):
         job.fetch({"x": SQUARE, "y": torch.tensor([fine])})
     with pytest.raises(BadBatchError, match=r'batch\["y"\] is outside'):
@@ -91,7 +91,7 @@ def test_a_limit_declared_late_is_held_to_the_last_unit(rig, bad):
 
 def test_a_limit_follows_its_field_to_another_position(rig):
     job = rig(on_fault="stop")
-    boundary.emit(events.LimitDeclared("y", 0, 9, None))
+    boundary.run(boundary.tracker.declare_limit, "y", 0, 9, None)
     for _ in range(3):
         job.fetch({"x": torch.tensor([50]), "y": torch.tensor([1])})
     with pytest.raises(BadBatchError, match="is outside"):
@@ -103,7 +103,7 @@ def test_limits_are_learned_again_for_a_new_model(rig):
 
     def train(table, label):
         job.fetch(batch := [torch.tensor([0, label, 1])])
-        boundary.emit(events.ForwardStarting(table, tuple(batch), {}))
+        job.forward(table, *batch)
         table(batch[0])
 
     large, small = torch.nn.Embedding(10, 2), torch.nn.Embedding(5, 2)
@@ -111,4 +111,4 @@ def test_limits_are_learned_again_for_a_new_model(rig):
         train(table, label)
     with pytest.raises(BadBatchError, match=r"before the op ran: .* outside \[0, 4\]"):
         train(small, 5)
-    boundary.emit(events.Exiting())  # or the batch would still be followed in the next test
+    boundary.tell_ending(Observer.exiting)  # or the batch would still be followed in the next test

@@ -10,14 +10,15 @@ import numpy
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.data import DataLoader
 
 from lastgood.batches import structure
 from lastgood.bundle.writer import BundleWriter
-from lastgood.hook.health.episodes import Health
+from lastgood.hook.health.episodes import Episodes
 from lastgood.hook.state import weights
-from lastgood.intercept import events
 from lastgood.intercept.boundary import boundary
 from lastgood.records.codec import to_json
+from lastgood.records.faults import StepValues
 from lastgood.redaction.redactor import Redactor
 from lastgood.relay.batch_sealing import add_batch
 from lastgood.relay.tail import Tail
@@ -205,9 +206,9 @@ def test_statistics_are_the_steps_own(rig):
 def test_an_error_in_the_hook_gives_one_warning_and_ends_the_recording(rig, monkeypatch, capsys):
     job = rig()
     job.step()
-    monkeypatch.setattr(rng, "read", lambda *_: 1 / 0)
-    boundary.emit(events.FetchStarting(job._pass))
-    assert boundary.emit(events.ForwardStarting(job.model, (), {})) is None and boundary.listener is None
+    monkeypatch.setattr(rng.StateReader, "read", lambda *_: 1 / 0)
+    boundary.run(boundary.tracker.fetch_starting, job._pass)
+    assert job.forward(job.model) is None and not boundary.tracker.observers
     assert (
         capsys.readouterr().err
         == "lastgood: stopped recording; training goes on: ZeroDivisionError: division by zero\n"
@@ -249,10 +250,10 @@ def test_rng_states_give_the_same_numbers_again():
 def test_a_reading_shows_each_generator_alone():
     draws = [random.random, lambda: random.gauss(0, 1), numpy.random.rand, numpy.random.randn, lambda: torch.randn(())]
     for draw in (draw for draw in draws for _ in range(3)):
-        before = rng.read(b"gpu")
+        before = rng.StateReader().read(b"gpu")
         draw()
-        assert before != rng.read(b"gpu")
-    assert rng.read(b"other")["cuda"] == b"other"
+        assert before != rng.StateReader().read(b"gpu")
+    assert rng.StateReader().read(b"other")["cuda"] == b"other"
 
 
 @pytest.mark.parametrize(
@@ -275,28 +276,54 @@ def test_a_reading_shows_a_new_state_at_the_old_position(change):
 
 
 def test_skipped_steps_are_routine_until_the_scale_has_collapsed():
-    health, nan = Health(), float("nan")
-    overflow = lambda scale: health.fault_in({"loss": 1.0, "gradient_norm": nan, "scale": scale})  # noqa: E731
-    assert [overflow(2.0**-power) for power in range(30)] == [None] * 30
-    assert health.fault_in({"loss": 1.0, "gradient_norm": 1.0, "scale": 1.0}) is None
-    assert [overflow(2.0**-power) for power in range(40)] == [None] * 39 + ["overflow"]
-    assert health.fault_in({"loss": 1.0, "gradient_norm": nan}) == "gradient"
+    episodes = Episodes()
+
+    def judged(scale, norm=float("nan")):
+        fault = episodes.judge(StepValues(loss=1.0, gradient_norm=norm, loss_scale=scale))
+        return fault and fault.non_finite
+
+    assert [judged(2.0**-power) for power in range(30)] == [None] * 30
+    assert judged(1.0, norm=1.0) is None
+    assert [judged(2.0**-power) for power in range(40)] == [None] * 39 + ["overflow"]
+    assert judged(None) == "gradient"
+
+
+@pytest.mark.parametrize("draw", [random.random, numpy.random.rand])
+def test_a_generator_that_wakes_is_read_right_up_to_its_first_draw_and_always_once_it_is_noticed(draw):
+    reader = rng.StateReader()
+    assert all(reader.read() == rng.read() for _ in range(200))
+    draw()
+    assert rng.read() in [reader.read() for _ in range(48)]
+    for pause in (1, 500, 70):
+        assert all(reader.read() == rng.read() for _ in range(pause))
+        draw()
+
+
+def test_a_pass_reads_what_was_seeded_before_it(rig):
+    job = rig()
+    for _ in range(40):
+        job.step()
+    numpy.random.seed(7)
+    job.open_pass(DataLoader(range(9)))
+    job.step()
+    bundle = job.seal()
+    assert Recorded(bundle, "cpu").rng(bundle.recording.steps[-1].rng)["numpy"] == rng.read()["numpy"]
 
 
 def test_repeats_of_a_nan_are_rate_limited():
-    health = Health()
+    health = Episodes()
     moments = [(10, 0), (11, 1), (500, 60), (900, 601), (2000, 1300), (3000, 1900)]
     assert [health.note(step, seconds) for step, seconds in moments] == [10, None, None, 900, None, 3000]
 
 
 def test_a_graver_nan_is_kept_at_once():
-    health = Health()
+    health = Episodes()
     assert health.note(5, 0, trained=False) == 5
-    health.note_good_step()
+    health.streak = None
     assert health.note(50, 1, trained=False) is None
-    health.note_good_step()
+    health.streak = None
     assert health.note(52, 2) == 52
-    health.note_good_step()
+    health.streak = None
     assert [health.note(step, 3) for step in (90, 91, 92)] == [None, 90, None], "it lasts, so the weights are ruined"
 
 
@@ -307,7 +334,7 @@ def test_a_huge_expanded_view_is_left_out_and_never_made_real(rig):
 
 @pytest.mark.own_error
 def test_a_flood_of_warnings_does_not_hide_that_the_recording_stopped(rig, capsys):
-    rig()
+    rig().step()
     for line in range(500):
         warn_once("check", "it failed", about=line)
     boundary.run(lambda: 1 / 0)
@@ -321,7 +348,7 @@ def test_a_flood_of_warnings_does_not_hide_that_the_recording_stopped(rig, capsy
 def test_each_parameter_groups_rate_is_recorded_or_the_user_is_told(rig, capsys, groups):
     job = rig()
     optimizer = torch.optim.SGD([{"params": [torch.zeros(1)], "lr": 1 + at} for at in range(groups)])
-    boundary.emit(events.OptimizerCreated(optimizer))
+    boundary.run(boundary.tracker.optimizer_created, optimizer)
     job.step()
     optimizer.param_groups[12]["lr"] = 0.5
     job.step()
@@ -345,6 +372,6 @@ def test_memory_that_the_script_has_freed_is_not_read(rig):
     job.step()
     job.model[0].offloaded.untyped_storage().resize_(0)
     job.fetch([job.model[0].offloaded])
-    boundary.emit(events.ForwardStarting(job.model, (), {}))
-    assert boundary.listener is job.recorder
+    job.forward(job.model)
+    assert boundary.tracker.observers == (job.recorder,)
     assert "special type" in job.seal().recording.steps[-1].batches[0].lacks[0]

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from lastgood.hook.device.devices import CpuDevice
-from lastgood.hook.health.exchanges import Exchanges
+from lastgood.hook.device.exchanges import Exchanges
 from lastgood.hook.health.provenance import Provenance
 from lastgood.intercept.collectives import Exchange
 from lastgood.records.kinds import NonFinite
-from lastgood.spool.reader import sent_bad_shards
+from lastgood.spool.reader import step_values
 
 GOOD, BAD = torch.ones(16), torch.full((16,), -torch.inf)
 
@@ -28,7 +28,7 @@ class Rank:
         step, first_bad = self.exchanges.step, int(self.exchanges.first_bad() or 0)
         self.exchanges.end_step(gradients)
         self.provenance.note(step, first_bad)
-        self.sent_bad_shards = sent_bad_shards({"first_bad": first_bad}, step.own_shards)
+        self.sent_bad_shards = step_values({"first_bad": first_bad}, step.own_shards).sent_bad_shards
         if fault:
             self.provenance.decide(step, fault)
         else:

@@ -17,9 +17,8 @@ def test_the_loader_still_has_the_parts_that_are_tapped():
     assert "self._next_index()" in inspect.getsource(torch_private.WorkerIterator._try_put_index)
     assert "fetcher.fetch(index)" in inspect.getsource(torch_private.worker_module._worker_loop)
     assert 'hasattr(data, "pin_memory")' in inspect.getsource(torch_private.pin_memory)
-    fetcher = torch_private.fetcher_of(DataLoader(range(10), batch_size=2))
-    assert type(fetcher).__name__ == "_MapDatasetFetcher" and fetcher.fetch([7, 3]).tolist() == [7, 3]
-    assert fetcher.auto_collation and not torch_private.is_batched(iter(DataLoader(range(10), batch_size=None)))
+    assert torch_private.fetch_batch(range(10), True, torch.tensor, [7, 3]).tolist() == [7, 3]
+    assert not torch_private.is_batched(iter(DataLoader(range(10), batch_size=None)))
 
 
 def test_a_function_that_is_never_compiled_is_still_inlined():
@@ -54,7 +53,7 @@ def test_modes_can_be_counted_pushed_and_removed():
 def test_tensors_and_modules_show_what_is_read_of_them():
     tensor, norm = torch.zeros(4), nn.BatchNorm1d(2)
     tensor[1:].add_(1)
-    assert torch_private.version(tensor) == 1 and torch_private.view_base(tensor[1:]) is tensor
+    assert torch_private.version(tensor) == 1 and torch_private.view_bases([tensor[1:]])[0] is tensor
     assert torch_private.local_part(tensor) is tensor and torch_private.local_part(tensor.to_sparse()) is None
     assert torch_private.sparse_values(tensor.to_sparse()).tolist() == [1, 1, 1]
     norm.register_buffer("cache", tensor, persistent=False)
@@ -94,3 +93,11 @@ def test_autograd_says_whether_it_is_running_and_which_node_is_newer():
     root.backward()
     assert (seen, torch_private.is_in_backward()) == ([True], False)
     assert (torch_private.node_number(root), torch_private.node_number(root.detach())) == (first, -1)
+
+
+def test_a_gradient_shows_that_it_was_changed():
+    (weight := torch.ones(2, requires_grad=True)).sum().backward()
+    before = torch_private.gradient_versions([weight])
+    assert before == torch_private.gradient_versions([weight])
+    torch.nn.utils.clip_grad_norm_([weight], 10)
+    assert before != torch_private.gradient_versions([weight]) and torch_private.can_start_cuda()

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import json
 import os
@@ -14,11 +15,18 @@ import psutil
 import pytest
 
 import lastgood
-from lastgood.isolation.process import MODES, Outcome, available_modes, run_isolated
+from lastgood.isolation.process import MODES, Outcome, probe, run_isolated
 from tests.support import old_kernel
 from tests.support.jobs import SEARCH_PATH
 
-modes_here = functools.cache(available_modes)
+
+@functools.cache
+def modes_here():
+    modes = []
+    for mode in MODES:
+        with contextlib.suppress(OSError):
+            modes += [mode] if probe(mode).exit_code == 0 else []
+    return modes
 
 
 class Sandbox:

@@ -174,11 +174,11 @@ def test_redirect_is_chosen_where_namespaces_are_forbidden(sandbox):
         pytest.skip("needs a user namespace to imitate a container in")
     # The limit belongs to the new namespace alone.
     container = 'echo 0 > /proc/sys/user/max_user_namespaces && exec setpriv --bounding-set -all "$@"'
-    probe = "from lastgood.isolation.process import available_modes; print(available_modes())"
+    probe = "from lastgood.isolation.process import probe; print(probe('auto').mode)"
     sandbox.mode = "auto"
     run = caller(sandbox, "import os; print(os.environ['PYTHONDONTWRITEBYTECODE'])", "None")
     outputs = [
         subprocess.check_output(["unshare", "-Ur", "sh", "-c", container, "sh", *command], env=sandbox.env, text=True)
         for command in ([sys.executable, "-c", probe], run)
     ]
-    assert outputs == ["['redirect']\n", "1\nended by exit 0\n"]
+    assert outputs == ["redirect\n", "1\nended by exit 0\n"]

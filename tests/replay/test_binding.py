@@ -7,8 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.fetching import Feed
-from lastgood.steps.tracker import StepTracker
+from lastgood.intercept.loaders.passes import Feed
+from lastgood.intercept.loaders.torch_data import TorchLoader
+from lastgood.steps.observer import Observer
 
 COUNT = 7
 
@@ -16,24 +17,19 @@ COUNT = 7
 @pytest.fixture(autouse=True)
 def nobody_listens_afterwards():
     yield
-    boundary.listen(None)
+    boundary.watch()
 
 
-class Job(StepTracker):
-    """Its own observer, which wants to know nothing."""
-
-    delivered = step_began = loss_known = gradients_known = step_ended = lambda *_: None
-
+class Job(Observer):
     def __init__(self, keeps_identity):
-        super().__init__(self)
-        boundary.listen(self)
+        self.tracker = boundary.watch(self)
         self.to = (lambda batch: batch) if keeps_identity else torch.clone
         self.model, self.other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
         self.optimizer = torch.optim.SGD(self.model.parameters())
         self.seen, self.bound = [], []
 
-    def loose_batch(self, pass_, batch, indices):
-        return "loose", None
+    def fetched(self, fetch):
+        fetch.payload = "loose"
 
     def broke(self, error):
         pytest.fail(repr(error))
@@ -41,27 +37,29 @@ class Job(StepTracker):
     def loader(self, first=0, pass_=None):
         """Each batch holds its own number."""
         batches = ((torch.tensor([float(number)]), number) for number in range(first, first + COUNT))
-        return Feed(None, pass_ or self.new_pass(DataLoader(range(first + 1)), held=False), batches)
+        return Feed(
+            None, pass_ or self.tracker.open_pass(TorchLoader(DataLoader(range(first + 1))), held=False), batches
+        )
 
     def accelerated(self, first=0, skip=0):
-        pass_ = self.new_pass(DataLoader(range(first + 1)), held=True)
+        pass_ = self.tracker.open_pass(TorchLoader(DataLoader(range(first + 1))), held=True)
         for batch in itertools.islice(prefetched(self, self.loader(first, pass_)), skip, None):
-            self.handed_over(pass_, batch)
+            self.tracker.handed_over(pass_, batch)
             yield batch
 
     def see(self, *batches, model=None):
-        self.forward(model or self.model, tuple(map(self.to, batches)), {})
+        self.tracker.forward_starting(model or self.model, (tuple(map(self.to, batches)), {}))
         self.seen.append(sorted(int(batch) for batch in batches))
-        self.bound.append(sorted(fetch.payload for fetch in self.step.fetches))
+        self.bound.append(sorted(fetch.payload for fetch in self.tracker.step.fetches))
 
     def evaluate(self, batch):
         with torch.no_grad():
             self.see(batch)
 
     def update(self):
-        self.backward_starting(None)
-        self.backward_done()
-        self.optimizer_stepped(self.optimizer)
+        self.tracker.backward_starting(None)
+        self.tracker.backward_done()
+        self.tracker.optimizer_stepped(self.optimizer)
 
     def train(self, *batches):
         self.see(*batches)
@@ -185,12 +183,12 @@ def zipping(job):
 
 def gan(job):
     for batch in job.loader():
-        job.forward(job.other, (torch.zeros(1),), {})
+        job.tracker.forward_starting(job.other, ((torch.zeros(1),), {}))
         job.train(batch)
-        job.forward(job.other, (torch.zeros(1),), {})
-        job.forward(job.model, (torch.zeros(1),), {})
+        job.tracker.forward_starting(job.other, ((torch.zeros(1),), {}))
+        job.tracker.forward_starting(job.model, ((torch.zeros(1),), {}))
         job.update()
-        assert [fetch.payload for fetch in job.step.fetches] == [int(batch)]
+        assert [fetch.payload for fetch in job.tracker.step.fetches] == [int(batch)]
 
 
 def two_views(job):

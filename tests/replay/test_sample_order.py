@@ -14,6 +14,7 @@ from lastgood.batches.script_namers import ScriptNamers
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
 from lastgood.guards.repair import Repair, rows_of
+from lastgood.intercept.loaders.torch_data import TorchLoader
 from tests.support.scripts import listed_in
 
 SCRIPT = """
@@ -137,7 +138,7 @@ def test_a_repaired_batch_lacks_the_bad_sample_and_is_still_sorted(indices):
     def check(batch, size):
         return limits.screen(take_apart(batch).leaves, [limits.declared(1, 0, 2)], (), size)
 
-    loader = DataLoader(SAMPLES, batch_size=4, collate_fn=by_length)
+    loader = TorchLoader(DataLoader(SAMPLES, batch_size=4, collate_fn=by_length))
     batch, repair = by_length([SAMPLES[index] for index in indices]), Repair(loader, indices, check)
     bad_rows = rows_of(check(batch, len(indices)))
     assert repair.bad_samples(bad_rows) == [1]

@@ -20,15 +20,16 @@ def replay(monkeypatch, tmp_path):
     """Each process takes 250 s of a made-up clock, and gets no further than its start or one more trial."""
     limits, clock = [], SimpleNamespace(now=0.0)
 
-    def run_isolated(command, *, time_limit, **options):
+    def run(time_limit, _tick):
         limits.append(time_limit)
         clock.now += min(250, time_limit)
         is_trial = documents.read(tmp_path / exchange.PLAN)["kind"] == "trials"
-        result = TrialsResult(outcomes=[True] * len(limits)) if is_trial else ConfirmResult(started=True)
+        result = TrialsResult(outcomes=[True] * len(limits)) if is_trial else ConfirmResult(started=1.0)
         documents.write(tmp_path / exchange.RESULT, result)
         return Outcome(0, "exit", "overlay") if time_limit > 250 else Outcome(None, "time", "overlay")
 
-    monkeypatch.setattr(launch, "run_isolated", run_isolated)
+    sandbox = SimpleNamespace(run=run, close=lambda: None, can_run_again=False)
+    monkeypatch.setattr(launch, "Sandbox", lambda *_, **__: sandbox)
     monkeypatch.setattr(driver, "time", SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now))
 
     def make(**settings):

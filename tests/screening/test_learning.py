@@ -11,12 +11,13 @@ from lastgood.guards.learning import Learning
 from lastgood.intercept.boundary import boundary
 from lastgood.records.codec import from_json, to_json
 from lastgood.records.limits import PublishedLimit
+from lastgood.steps.observer import Observer
 
 TABLE = nn.Embedding(50, 10)
 
 
 def learned(step, steps=1):
-    boundary.listener, learning = object(), Learning()
+    tracker, learning = boundary.watch(Observer()), Learning()
     known = learning.of("loader", 0)
     try:
         for number in range(steps):
@@ -30,8 +31,8 @@ def learned(step, steps=1):
             learning.conclude(followed, 0)
     finally:
         learning.stop()
-        assert boundary.listener is not None
-        boundary.listener = None
+        assert tracker.observers
+        boundary.watch()
     assert not torch.overrides.has_torch_function((torch.ones(1),))
     return [(limit.shown, limit.allowed) for limit in known.limits]
 

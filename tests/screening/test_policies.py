@@ -144,7 +144,9 @@ def test_the_quarantine_takes_any_container_of_indices_and_leaves_other_keys_alo
             self.names = list("abcdef")
 
     quarantine_file.add(
-        listed := space.cwd / "bad.txt", quarantine.identify(Numbers(range(6))), [quarantine_file.Line(4, "bad")]
+        listed := space.cwd / "bad.txt",
+        quarantine.identify(Numbers(range(6))),
+        [quarantine_file.ListedSample(4, "bad")],
     )
     result = space.run(space.write(SAMPLERS), flags=["--quarantine", listed])
     assert result.stdout.splitlines() == [

@@ -21,7 +21,9 @@ def test_an_edited_file_reads_the_same_and_can_be_added_to(tmp_path, data):
     path = tmp_path / "quarantine.txt"
     path.write_bytes(data)
     assert listed_in(path) == {CELLS: {4, 7, 9}, WORDS: {0}}
-    quarantine_file.add(path, CELLS, [quarantine_file.Line(4, "known"), quarantine_file.Line(5, "a name\n6")])
+    quarantine_file.add(
+        path, CELLS, [quarantine_file.ListedSample(4, "known"), quarantine_file.ListedSample(5, "a name\n6")]
+    )
     assert path.read_bytes().startswith(data)
     assert listed_in(path) == {CELLS: {4, 5, 7, 9}, WORDS: {0}}
 

@@ -18,7 +18,7 @@ from lastgood.records.kinds import CameFrom, Family, Verdict
 from lastgood.settings import Settings
 from lastgood.spool import layout
 from lastgood_daemon.selftest import checks
-from lastgood_daemon.selftest.jobs import Jobs, Machine, Outcome, RankResult, own_variables
+from lastgood_daemon.selftest.jobs import JobResult, Jobs, Machine, RankResult, own_variables
 from tests.support.jobs import LASTGOOD, free_port, wait_for
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -92,7 +92,7 @@ def test_the_jobs_belong_to_no_job_around_them_and_stay_on_loopback():
 
 def ended(digest="same", step_ms=2.0, ranks=2, **changes):
     results = [RankResult(rank, digest, True, [step_ms] * 10) for rank in range(ranks)]
-    return replace(Outcome(0, results, "", []), **changes)
+    return replace(JobResult(0, results, "", []), **changes)
 
 
 def incident(family, sample, **changes):
@@ -102,7 +102,7 @@ def incident(family, sample, **changes):
 
 def asserted(**changes):
     found = incident(Family.CLASS_TARGET, checks.BAD_LABEL, **changes)
-    return Outcome(1, [], "RuntimeError: CUDA error: device-side assert triggered", [found])
+    return JobResult(1, [], "RuntimeError: CUDA error: device-side assert triggered", [found])
 
 
 def with_nan(**changes):
@@ -141,7 +141,7 @@ def test_the_overhead_is_the_difference_of_the_runs():
 @pytest.mark.parametrize(
     ("changes", "broken", "seen"),
     [
-        ({"bare": Outcome(1, [], "OSError: no NCCL\nbye", [])}, ["healthy run"], "without lastgood, the job failed"),
+        ({"bare": JobResult(1, [], "OSError: no NCCL\nbye", [])}, ["healthy run"], "without lastgood, the job failed"),
         ({"healthy": ended("other")}, ["healthy run"], "other bits than two runs without lastgood"),
         ({"healthy": ended("other"), "bare-again": ended("third")}, ["healthy run"], "could not tell"),
         ({"healthy": ended(log="lastgood: cannot attach")}, ["healthy run"], "cannot attach"),

@@ -28,16 +28,14 @@ RECORDS = {
     "ends": {"seconds": 0.5, "forward": 0.1, "hook": 0.0, "values": {"loss": 1.5, "min:x": 0}, "on_device": ["scale"]},
     "events": {"kind": "limit", "time": 5.0, "step": 1, "message": "m", "field": "f", "values": [9], "samples": [3]},
 }
-HEADER = {
-    "tensors": [{"name": "batch[0]", "dtype": "float32", "shape": [2], "bytes": [0, 8]}],
-    "rng": {"torch": [8, 0]},
-}
-BODY = struct.pack("<2f", 1, 2)
+TENSORS = [{"name": "batch[0]", "dtype": "float32", "shape": [2], "offset": 8, "size": 8}]
+HEADER = {"tensors": pack(TENSORS), "indices": [4, 5], "rng": {"torch": b"1"}}
+BODY = struct.pack("<Q2f", 16, 1, 2)
 REDACTOR = Redactor([], {})
 
 
 def batch_file(header):
-    return pack(header) + BODY
+    return BODY + pack(header)
 
 
 @pytest.fixture(scope="module")
@@ -88,13 +86,16 @@ def test_damaged_records(read_back, ring, data):
 
 
 @seeded
-@given(damaged(HEADER).map(batch_file) | damaged_bytes(batch_file(HEADER)))
+@given(
+    (damaged(HEADER) | damaged(TENSORS).map(lambda tensors: HEADER | {"tensors": pack(tensors)})).map(batch_file)
+    | damaged_bytes(batch_file(HEADER))
+)
 def test_damaged_batch_files(seal, data):
     seal(data)
 
 
 def test_one_flipped_bit_anywhere_voids_a_record():
-    whole = pack(FETCH)
+    whole = pack(to_json(FETCH))
     flipped = (
         whole[:at] + bytes([whole[at] ^ 1 << bit]) + whole[at + 1 :] for at in range(len(whole)) for bit in range(8)
     )

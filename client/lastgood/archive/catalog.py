@@ -72,11 +72,11 @@ class Catalog:
             return []
 
     def owners(self) -> list[str]:
-        """Raises NotThereError if there is no such folder or bucket."""
+        """The archive's owners. Raises NotThereError if there is no such folder or bucket."""
         return self._owners or sorted(filter(_OWNER.fullmatch, self.storage.names("")))
 
     def versions(self, owner: str, day: str) -> list[Entry]:
-        """Oldest first."""
+        """The entries of that owner and day, oldest first."""
         found = filter(None, map(_ENTRY.fullmatch, self._names(f"{owner}/{day}/index")))
         return sorted(Entry(name[1], int(name[2]), name[3], owner) for name in found if name[1].startswith(day))
 
@@ -86,7 +86,7 @@ class Catalog:
             return list({entry.id: entry for entry in sorted(e for entries in found for e in entries)}.values())
 
     def newest_first(self) -> Iterator[Entry]:
-        """It lists days only as they are needed: one at first, then more and more at a time."""
+        """Yields the entries, newest first. Days are listed only as needed: one, then more and more at a time."""
         owners = self.owners()
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             days = dict(zip(owners, map(set, threads.map(self._names, owners)), strict=True))
@@ -96,7 +96,7 @@ class Catalog:
             yield from reversed(self._entries((owner, day) for day in taken for owner in owners if day in days[owner]))
 
     def around(self, moment: float, seconds: float) -> list[Entry]:
-        """Those whose id is that near, by less than a day."""
+        """The entries whose id is within `seconds` of that moment. `seconds` must be less than a day."""
         edges = (max(0, moment - seconds), moment, moment + seconds)
         first, _, last = stamps = [time.strftime("%Y%m%d-%H%M%S", time.gmtime(edge)) for edge in edges]
         places = [(owner, day) for owner in self.owners() for day in {stamp[:8] for stamp in stamps}]
@@ -128,12 +128,12 @@ class Catalog:
             return None
 
     def records(self, entries: Iterable[Entry]) -> dict[Entry, ArchiveRecord]:
-        """A damaged one does not hide the others."""
+        """The entries' records, without any that is damaged."""
         with ThreadPoolExecutor(_AT_ONCE) as threads:
             return dict(filter(None, threads.map(self._readable, entries)))
 
     def open(self, entry: Entry, record: ArchiveRecord) -> Bundle:
-        """Get its files through `read`."""
+        """Opens an entry's bundle. Get its files through `read`."""
         what = f"incident {entry.id} in the archive"
         text = self.storage.read_small(f"{entry.folder}/{record.manifest}", documents.MAX_DOCUMENT_BYTES)
         bundle = Bundle(Path("/dev/null"), validate(documents.decode(text, what), what))

@@ -55,7 +55,7 @@ def editions(bundle: Bundle) -> Iterator[Bundle]:
 
 
 def _checked(chunks: Iterable[bytes], name: str, listed: Json) -> Iterator[bytes]:
-    """It holds the last chunk back, so that a file of the right size is never a wrong one."""
+    """Yields a file's chunks, and the last only after its checksum, so that a file of the right size is right."""
     digest, last = hashlib.sha256(), b""
     try:
         for chunk in chunks:
@@ -142,7 +142,7 @@ class Sender:
             self.storage.remove(f"{folder_of(self.owner, incident_id)}/{name}")
 
     def withdraw(self, incident_id: str) -> None:
-        """For what has turned out to be no incident."""
+        """Removes what has turned out to be no incident."""
         for entry in self._versions(incident_id):
             self.storage.remove(entry.path)
         self._remove_files(incident_id, self._present(incident_id))

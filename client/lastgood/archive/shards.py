@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 def same_failure(
     records: dict[Entry, ArchiveRecord], restart: int | None, step: int, when: float | None
 ) -> dict[Entry, ArchiveRecord]:
-    """Each node's that is nearest in time. A victim may have noticed some steps later."""
+    """The record of each node that is nearest in time. A victim may have noticed some steps later."""
     found = {entry: record for entry, record in records.items() if (record.summary.restart or 0) == (restart or 0)}
     moment = when or max((record.summary.time for record in found.values() if record.summary.step == step), default=0)
     apart = {entry: abs(record.summary.time - moment) for entry, record in found.items()}

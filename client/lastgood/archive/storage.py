@@ -51,7 +51,7 @@ def _connect(url: str) -> tuple[Any, str]:
     return files, root.rstrip("/")
 
 
-def foreseen_problem(url: str) -> str | None:
+def preflight_problem(url: str) -> str | None:
     """What can be told before a fault, without a request and without loading a back end."""
     if urls.is_folder(url):
         nearest = next(path for path in (Path(url), *Path(url).parents) if os.path.exists(path))
@@ -71,7 +71,7 @@ def foreseen_problem(url: str) -> str | None:
 
 
 def _let_read(path: Path, uid: int) -> None:
-    """By a POSIX ACL. Where the file system has none, the file stays private to its writer."""
+    """Lets that user read the path, by a POSIX ACL. Without ACLs the file stays private to its writer."""
     own, theirs, nobody = (7, 5, 0xFFFFFFFF) if path.is_dir() else (6, 4, 0xFFFFFFFF)
     # The owner, that user, the group, the mask, and everyone else.
     entries = ((1, own, nobody), (2, theirs, uid), (4, 0, nobody), (0x10, theirs, nobody), (0x20, 0, nobody))
@@ -128,12 +128,12 @@ class Storage:
                 yield data
 
     def read_small(self, path: str, limit: int) -> bytes:
-        """At most `limit` bytes."""
+        """Reads at most `limit` bytes of a file."""
         with self._open(path) as file:
             return file.read(min(limit, file.size))
 
     def write(self, path: str, chunks: Iterable[bytes], size: int = 0) -> None:
-        """If `chunks` raises, the file is not made."""
+        """Writes a file. If `chunks` raises, the file is not made."""
         with self._call():
             if self._is_local:
                 return self._write_local(path, chunks)
@@ -182,7 +182,7 @@ class Storage:
 
     @staticmethod
     def _is_ours(folder: Path) -> bool:
-        """Anyone may make a folder in a shared archive. NFS and FUSE may give our own files another uid."""
+        """Whether we made this folder of a shared archive. NFS and FUSE may give our own files another uid."""
         if (uid := folder.lstat().st_uid) == os.getuid():
             return True
         probe = folder / f".{os.urandom(4).hex()}"

@@ -22,14 +22,14 @@ def _secret_parts(url: str) -> list[re.Match[str]]:
 
 
 def without_credentials(url: str) -> str:
-    """For messages and commands. Whoever runs the command brings their own."""
+    """The URL as it is shown in messages and commands. Whoever runs one brings their own credentials."""
     for part in reversed(_secret_parts(url)):
         url = url[: part.start()] + url[part.end() :]
     return url
 
 
 def hide_credentials(url: str, text: str) -> str:
-    """For a library's error, which may quote the URL whole, unescaped or cut at a slash."""
+    """Hides them in a library's error, which may quote the URL whole, unescaped or cut at a slash."""
     secrets = [part["password"] or part["user"] or part["query"] or "" for part in _secret_parts(url)]
     pieces = {piece for secret in secrets for piece in re.split("[/&@]", secret) if len(piece) >= _SHORTEST}
     for piece in sorted({*filter(None, secrets), *pieces, *map(unquote, pieces)}, key=len, reverse=True):

@@ -7,14 +7,19 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from lastgood.batches.sources import length_of
-
 _NAME_ATTRIBUTES = (
     *("samples", "imgs", "paths", "files", "filenames", "file_names", "file_paths", "image_paths", "img_paths"),
     *("image_files", "im_files", "images", "items", "names", "ids"),
 )
 MAX_NAME = 300
 _PROBES = 16
+
+
+def length_of(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except Exception:  # datasets without a length raise what they like
+        return None
 
 
 def resolve(dataset: Any, index: int) -> list[tuple[Any, int]]:

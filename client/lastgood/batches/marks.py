@@ -14,6 +14,7 @@ import numpy
 import torch
 
 from lastgood.batches import datasets, naming, refetch
+from lastgood.batches.loaders import Loader
 from lastgood.quarantine_file import UNMARKED
 from lastgood.tensors.contents import as_bytes, as_tensor
 
@@ -51,7 +52,10 @@ def _of_loading(dataset: Any, index: int) -> tuple[str | None, bool]:
 
 
 def mark_of(dataset: Any, index: int) -> str:
-    """UNMARKED if nothing about the sample stays the same. One that does not load matches only while it fails alike."""
+    """A fingerprint of a sample.
+
+    UNMARKED if nothing about the sample stays the same. One that does not load matches only while it fails alike.
+    """
     loaded, loads = _of_loading(dataset, index)
     if not loads:
         return loaded or UNMARKED
@@ -96,7 +100,7 @@ def _in_a_fork(dataset: Any, entries: Mapping[int, set[str]]) -> Iterator[bool]:
     child.join()
 
 
-def matching(loader: Any, entries: Mapping[int, set[str]]) -> set[int]:
+def matching(loader: Loader, entries: Mapping[int, set[str]]) -> set[int]:
     """The indices that stand for a sample with one of their marks.
 
     A dataset that has workers may open its files at the first fetch, and they must not inherit those. So it is then
@@ -105,7 +109,7 @@ def matching(loader: Any, entries: Mapping[int, set[str]]) -> set[int]:
     dataset = loader.dataset
     shown = {index for index, marks in entries.items() if _matches_by_listing(dataset, index, marks)}
     rest = {index: marks for index, marks in entries.items() if index not in shown}
-    if rest and loader.num_workers:
+    if rest and loader.workers:
         answers = list(_in_a_fork(dataset, rest))
     else:
         answers = [_matches_by_loading(dataset, index, marks) for index, marks in rest.items()]

@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from lastgood.batches import datasets, opened_files, refetch, tokenizers
+from lastgood.batches.datasets import length_of
 from lastgood.batches.script_namers import ScriptNamers
-from lastgood.batches.sources import length_of
 from lastgood.batches.structure import ROOT, children, stored_entries
 from lastgood.records.conclusions import DatasetLevel, SampleName
 
@@ -24,7 +24,7 @@ def _files_read(dataset: Any, index: int, seed: int) -> list[str]:
 
 
 def own_files(dataset: Any, index: int) -> list[str]:
-    """Those that this sample reads whatever it draws, and that its neighbour does not."""
+    """The files that this sample reads whatever it draws, and that its neighbour does not."""
     if not (paths := _files_read(dataset, index, 0)):
         return []
     again, size = _files_read(dataset, index, 1), length_of(dataset) or 1
@@ -33,7 +33,7 @@ def own_files(dataset: Any, index: int) -> list[str]:
 
 
 def _reads_another(listed: str, files: list[str]) -> bool:
-    """A dataset may go through its list in an order of its own. It then reads a file of that type, but not that one."""
+    """Whether a sample reads a file of the listed one's type, but not that one. Its dataset has its own order."""
     entry, read = PurePath(listed), list(map(PurePath, files))
     end = entry.parts[-2:]
     return any(file.suffix == entry.suffix for file in read) and all(file.parts[-len(end) :] != end for file in read)
@@ -45,7 +45,7 @@ def _excerpt(text: str) -> str:
 
 
 def _carried_name(record: Any, may_quote: bool) -> str | None:
-    """From what the sample itself holds: a path, an id, or the start of its text."""
+    """A name from what the sample itself holds: a path, an id, or the start of its text."""
     entries = stored_entries(record) or {}
     parts = [record, *(part for _, _, part in children(record, ROOT))]
     texts = [os.fsdecode(part) for part in parts if isinstance(part, str | os.PathLike)]

@@ -21,13 +21,13 @@ _listeners: list[Callable[[Any], None]] = []
 
 @functools.cache
 def _listen() -> None:
-    """Only once it is needed, since an audit hook stays for good."""
+    """Installs the audit hook. Call it only when needed, since it cannot be removed."""
     sys.addaudithook(lambda event, args: _listeners[-1](args[0]) if _listeners and event == "open" else None)
 
 
 @contextlib.contextmanager
 def wrapped(module: Any, names: Iterable[str], call: Function) -> Iterator[None]:
-    """Meanwhile `call(name, original, ...)` stands for each function, also where the user has imported it by name."""
+    """Puts `call(name, original, ...)` in place of each function, also where it was imported by name."""
     originals = {name: getattr(module, name) for name in names if hasattr(module, name)}
     modules = [vars(each) for each in list(sys.modules.values()) if type(each) is type(sys)] if originals else []
     spaces = [space for space in modules if space is vars(module) or frames.is_users(str(space.get("__file__") or "<"))]
@@ -70,7 +70,7 @@ def seen(on_open: Callable[[str], None]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def swapped(path: str, other: str) -> Iterator[None]:
-    """For replays. A reader that is not known here goes on reading `path`."""
+    """Makes the known readers open `other` in place of `path`. Only for replays."""
 
     def read(_name: str, original: Function, *args: Any, **kwargs: Any) -> Any:
         is_swapped = args and (given := _path(args[0])) and os.path.realpath(given) == os.path.realpath(path)

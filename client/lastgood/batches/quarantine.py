@@ -8,13 +8,13 @@ from typing import Any
 from torch.utils.data import Subset, TensorDataset
 
 from lastgood.batches import datasets
-from lastgood.batches.sources import length_of
+from lastgood.batches.datasets import length_of
 
 _PROBES = 64
 
 
 def identify(dataset: Any) -> tuple[str, str]:
-    """Its type, and a fingerprint of its length and of a spread of what it lists. It loads no sample."""
+    """A dataset's type, with a fingerprint of its length and of some of what it lists. It loads no sample."""
     size = length_of(dataset) or 0
     digest = hashlib.sha256()
     for index in range(0, size, max(1, size // _PROBES)):
@@ -29,6 +29,6 @@ def identify(dataset: Any) -> tuple[str, str]:
 
 
 def substitute(index: int, size: int, quarantined: set[int], salt: int) -> int:
-    """Another index, the same in every run. Dropping the sample would leave the ranks with unequal batches."""
+    """Chooses another index, the same in every run. Dropping the sample would give the ranks unequal batches."""
     start = (index * 2654435761 + salt * 40503 + 1) % size
     return next((at % size for at in range(start, start + size) if at % size not in quarantined), index)

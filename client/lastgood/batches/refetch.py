@@ -26,7 +26,7 @@ loading = _Loading()
 
 @contextlib.contextmanager
 def as_in_loader(states: rng.States | None = None) -> Iterator[None]:
-    """Run dataset code unseen by any listener, and leave the script's own random numbers as they were."""
+    """Runs dataset code unseen by any observer, and leaves the script's own random numbers as they were."""
     before, was_fetching = rng.read(), loading.is_active
     loading.is_active = True
     try:
@@ -38,9 +38,14 @@ def as_in_loader(states: rng.States | None = None) -> Iterator[None]:
         rng.restore(before)
 
 
-def batch_of(loader: Any, indices: Any, states: rng.States | None = None) -> Any:
-    with as_in_loader(states):
-        return torch_private.fetcher_of(loader).fetch(indices)
+@torch_private.never_compile
+def load(advance: Callable[[Any], Any], iterator: Any) -> Any:
+    """Takes a loader's next batch. An error that has passed through here is the loader's."""
+    loading.is_active = True
+    try:
+        return advance(iterator)
+    finally:
+        loading.is_active = False
 
 
 def samples_here(dataset: Any, indices: list[int]) -> list[Any]:
@@ -54,7 +59,7 @@ def samples_of(
     states: rng.States | None,
     around: Callable[[int], contextlib.AbstractContextManager[Any]] | None = None,
 ) -> list[Any]:
-    """`around(row)` wraps the fetch of each sample."""
+    """Fetches samples as a loader would. `around(row)` wraps the fetch of each."""
     with as_in_loader(states):
         if around is None:
             return samples_here(dataset, indices)

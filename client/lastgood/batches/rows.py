@@ -19,7 +19,10 @@ class NotByRowsError(ValueError):
 
 
 def rebuild(value: Any, replace: Callable[[str, Any], Any], path: str = ROOT, depth: int = 0) -> Any:
-    """`replace(path, part)` gives the new part, or KEEP to look inside it. Untouched parts are shared."""
+    """Copies a structure with some parts replaced.
+
+    `replace(path, part)` gives the new part, or KEEP to look inside it. Untouched parts are shared.
+    """
     if (new := replace(path, value)) is not KEEP:
         return new
     if isinstance(value, torch.Tensor | numpy.ndarray | str) or depth > MAX_DEPTH:

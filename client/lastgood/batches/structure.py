@@ -1,13 +1,15 @@
 """Takes a batch of any shape apart into named tensors and the structure around them."""
 
 import dataclasses
+import functools
 import io
 import json
 import math
 import pickle
 from collections import OrderedDict, UserDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import count, repeat
 from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -24,6 +26,7 @@ _NUMBERS_PER_NODE = 16  # in a list of nothing else
 
 ROOT = "batch"
 _SCALARS = frozenset({int, float, bool, type(None)})
+_quoted = functools.lru_cache(maxsize=MAX_TENSORS)(json.dumps)
 _OPAQUE = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, Dataset)
 
 
@@ -33,15 +36,13 @@ def is_encoding(kind: type) -> bool:
 
 
 def _are_plain_numbers(items: list[Any] | tuple[Any, ...]) -> bool:
-    """Such as token ids. No Python runs for each of them."""
-    if not items or type(items[0]) not in _SCALARS:
-        return False
+    """Whether a list holds only ints or only finite floats, as token ids do. No Python runs for each of them."""
     kinds = set(map(type, items))
     return kinds == {int} or (kinds == {float} and math.isfinite(sum(items)))
 
 
 def key_path(path: str, key: object) -> str:
-    return f"{path}[{json.dumps(key) if isinstance(key, str) else repr(key)}]"
+    return f"{path}[{_quoted(key) if isinstance(key, str) else repr(key)}]"
 
 
 def stored_entries(value: Any) -> dict[Any, Any] | None:
@@ -58,12 +59,12 @@ def stored_entries(value: Any) -> dict[Any, Any] | None:
 
 def children(value: Any, path: str) -> Iterable[tuple[Any, str, Any]]:
     """The key, path and value of each part of a container or object."""
+    if isinstance(value, (list, tuple)) and not hasattr(value, "_fields"):
+        return zip(count(), map("{}[{}]".format, repeat(path), count()), value)
     if (entries := stored_entries(value)) is not None:
-        return ((key, key_path(path, key), item) for key, item in entries.items())
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        names: Iterable[str] = value._fields
-    elif isinstance(value, list | tuple):
-        return ((position, f"{path}[{position}]", item) for position, item in enumerate(value))
+        return zip(entries, map(key_path, repeat(path), entries), entries.values(), strict=True)
+    if isinstance(value, tuple):
+        names: Iterable[str] = value._fields  # type: ignore[attr-defined]
     elif isinstance(value, _OPAQUE):
         return ()
     elif dataclasses.is_dataclass(value):
@@ -74,19 +75,38 @@ def children(value: Any, path: str) -> Iterable[tuple[Any, str, Any]]:
     return ((name, f"{path}.{name}", getattr(value, name, None)) for name in names if not name.startswith("__"))
 
 
-def tensors_in(value: Any, depth: int = 4) -> Iterator[Tensor]:
+def tensors_in(value: Any, depth: int = 4) -> list[Tensor]:
+    """The tensors near the top of a structure. Of a list, only the first 64 items are looked into."""
     if isinstance(value, Tensor):
-        yield value
-    elif depth and type(value) not in _SCALARS and not isinstance(value, str):
-        items = value[:64] if type(value) in (list, tuple) else (item for _, _, item in children(value, ""))
-        for item in items:
-            if type(item) not in _SCALARS:
-                yield from tensors_in(item, depth - 1)
+        return [value]
+    if not depth or (kind := type(value)) in _SCALARS or isinstance(value, str):
+        return []
+    if kind is list or kind is tuple or kind is dict:
+        items = value.values() if kind is dict else value[:64]
+    else:
+        items = [item for _, _, item in children(value, "")]
+    if set(map(type, items)) == {Tensor}:
+        return list(items)
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif type(item) not in _SCALARS:
+            found += tensors_in(item, depth - 1)
+    return found
+
+
+@functools.lru_cache(maxsize=256)
+def _flat_layout(path: str, keys: tuple[str, ...] | int) -> tuple[list[str], list[Any]]:
+    """The paths and the tree of a dict of tensors with those keys, or of a sequence of that many."""
+    paths = [key_path(path, key) for key in (range(keys) if isinstance(keys, int) else keys)]
+    nodes = [{"tensor": each} for each in paths]
+    return paths, nodes if isinstance(keys, int) else list(map(list, zip(keys, nodes, strict=True)))
 
 
 @dataclass(slots=True)
 class Parts:
-    """`tree` is JSON: scalars stand for themselves, and {kind: content} for everything else."""
+    """A batch, taken apart. In the JSON `tree`, scalars stand for themselves and {kind: content} for the rest."""
 
     leaves: dict[str, Any] = field(default_factory=dict)  # tensors and arrays, by path
     tree: Any = None
@@ -112,26 +132,42 @@ class Parts:
             return {"tensor": path}
         if depth >= MAX_DEPTH:
             return self._give_up()
-        if (kind is list or kind is tuple) and _are_plain_numbers(value):
+        is_sequence = kind is list or kind is tuple
+        if is_sequence and value and type(value[0]) in _SCALARS and _are_plain_numbers(value):
             self._nodes += len(value) // _NUMBERS_PER_NODE
             return {kind.__name__: list(value)} if self._nodes <= MAX_NODES else self._give_up()
         if id(value) in self._open:
             self.plain = False
             return {"object": "cycle"}
+        if (is_sequence or kind is dict) and (flat := self._of_tensors(value, path)):
+            return flat
         self._open.add(id(value))
-        items = []
+        keys, items = [], []
         for key, child_path, child in children(value, path):
             if self._nodes > MAX_NODES:
                 return self._give_up()
-            items.append((key, self._visit(child, child_path, depth + 1)))
+            keys.append(key)
+            items.append(self._visit(child, child_path, depth + 1))
         self._open.discard(id(value))
-        if kind is list or kind is tuple:
-            return {kind.__name__: [item for _, item in items]}
-        if (kind is dict or is_encoding(kind)) and all(type(key) in (str, int) for key, _ in items):
-            pairs = list(map(list, items))
+        if is_sequence:
+            return {kind.__name__: items}
+        if (kind is dict or is_encoding(kind)) and {str, int}.issuperset(map(type, keys)):
+            pairs = list(map(list, zip(keys, items, strict=True)))
             return {"dict": pairs} if kind is dict else {"dict": pairs, "as": kind.__name__}
         self.plain = False
-        return {"object": kind.__name__, "parts": [[str(key), item] for key, item in items]}
+        return {"object": kind.__name__, "parts": [[str(key), item] for key, item in zip(keys, items, strict=True)]}
+
+    def _of_tensors(self, value: Any, path: str) -> Any:
+        """Takes a list, tuple or dict that holds tensors and nothing else, as most batches do, in one go."""
+        items, keys = (value.values(), tuple(value)) if type(value) is dict else (value, len(value))
+        if set(map(type, items)) != {Tensor} or len(self.leaves) + len(value) > MAX_TENSORS:
+            return None
+        if type(value) is dict and set(map(type, value)) != {str}:
+            return None
+        paths, content = _flat_layout(path, keys)
+        self.leaves.update(zip(paths, items, strict=True))
+        self._nodes += len(value)
+        return {type(value).__name__: content}
 
     def _give_up(self) -> Any:
         self.plain = self.complete = False
@@ -155,7 +191,7 @@ class _Pickler(pickle.Pickler):
     paths: dict[int, str]
 
     def reducer_override(self, value: Any) -> Any:
-        """NumPy keeps text in four bytes a letter, in which no secret would be found."""
+        """Pickles NumPy's text as Python's. At four bytes a letter, no secret would be found in it."""
         if type(value) is numpy.str_:
             return numpy.str_, (str(value),)
         if type(value) is numpy.ndarray and value.dtype.kind == "U" and value.size:

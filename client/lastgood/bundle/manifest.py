@@ -107,12 +107,12 @@ class Bundle:
 
     @functools.cached_property
     def report(self) -> FaultReport:
-        """A capture has this in place of an incident."""
+        """A capture's report, which it has in place of an incident."""
         return from_json(Capture, self.manifest["incident"], f"capture {self.id}").report
 
     @functools.cached_property
     def recording(self) -> Recording | None:
-        """None when no rank's steps are in the bundle."""
+        """The recorded steps, or None if the bundle has no rank's."""
         recording = self.manifest["recording"]
         return from_json(Recording, recording, f"the recording of incident {self.id}") if recording else None
 

@@ -28,7 +28,7 @@ def add(writer: BundleWriter, start: Start, state_dir: Path) -> None:
 
 
 def load(bundle: Bundle, state_dir: Path) -> Start | None:
-    """On another machine, just what the bundle holds. An earlier release's holds the texts itself."""
+    """The job's seeds and sources. On another machine, only what the bundle holds; an earlier release's has texts."""
     digest = bundle.files.get(START, {}).get("sha256", "")
     path = state.sources(state_dir) / f"{digest}.json"
     return (documents.load(Start, path) if re.fullmatch("[0-9a-f]{64}", digest) else None) or bundle.start

@@ -9,7 +9,7 @@ FOLDER = "shards"
 
 
 def path_of(rank: int) -> str:
-    """In a bundle, without the files' endings."""
+    """The path of a rank's shards in a bundle, without the files' endings."""
     return f"{FOLDER}/rank-{rank}"
 
 
@@ -18,7 +18,7 @@ def files_of(rank: int) -> list[str]:
 
 
 def node_folder(state_dir: Path, attempt: str, updates: int) -> Path:
-    """Each of the node's ranks writes a bundle into it, which is named by `rank_folder`."""
+    """The folder into which each of the node's ranks writes a bundle, named by `rank_folder`."""
     return state.saved_states(state_dir) / hashlib.sha256(f"{FOLDER}/{attempt}/{updates}".encode()).hexdigest()[:16]
 
 
@@ -27,5 +27,5 @@ def rank_folder(node: Path, rank: int) -> Path:
 
 
 def lock_of(node: Path, rank: int) -> Path:
-    """Held while that rank writes."""
+    """The lock that a rank holds while it writes its shards."""
     return node / f"rank-{rank}.lock"

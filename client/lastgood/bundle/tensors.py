@@ -71,7 +71,7 @@ def stream(sources: Iterable[StoredTensor]) -> Iterator[bytes]:
 
 
 def index(file: BinaryIO) -> dict[str, tuple[int, int]]:
-    """Each tensor's offset in the file, and its size."""
+    """Reads each tensor's offset in the file, and its size."""
     prefix, size = file.read(8), os.fstat(file.fileno()).st_size
     start = 8 + int.from_bytes(prefix, "little")
     if start > min(size, documents.MAX_DOCUMENT_BYTES):

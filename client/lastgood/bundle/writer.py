@@ -60,7 +60,7 @@ class BundleWriter:
         self.add(name, [documents.encode(value).encode()])
 
     def take(self, source: Bundle, name: str, new_name: str | None = None) -> None:
-        """Share a file of another bundle; files never change once written."""
+        """Shares a file of another bundle. Files never change once written."""
         path = self._place(new_name or name)
         try:
             os.link(source.path(name), path)
@@ -69,7 +69,7 @@ class BundleWriter:
         self.files[new_name or name] = source.files[name]
 
     def commit(self, target: Path, incident: object, recording: object) -> Bundle:
-        """Both are records, or their JSON. `recording` may be None."""
+        """Writes the manifest and moves the bundle into place. Takes records or their JSON; `recording` may be None."""
         for name in {*self.files, *(os.path.dirname(name) for name in self.files)}:
             documents.sync(self.folder / name)
         manifest = to_json({"format": FORMAT, "incident": incident, "recording": recording or {}, "files": self.files})

@@ -7,7 +7,7 @@ from lastgood.records.kinds import Family
 
 @dataclass(frozen=True)
 class KnownError:
-    """Literal texts, any of which shows one kind of failure."""
+    """The literal texts, any of which shows one kind of failure."""
 
     family: Family | None
     on_device: bool

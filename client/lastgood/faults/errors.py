@@ -17,10 +17,11 @@ _DISTRIBUTED_TYPES = ("DistError", "DistBackendError", "DistNetworkError", "Dist
 
 @dataclass(frozen=True)
 class ErrorClass:
-    """`family` is None for an ordinary bug, and for a device error that does not show its cause.
+    """What an exception shows.
 
-    `on_device` means that the GPU's runtime raised it, so the device may be unreadable and the
-    traceback late. `peer_lost` means that another rank went away first.
+    `family` is None for an ordinary bug, and for a device error that does not show its cause. `on_device` means that
+    the GPU's runtime raised it, so the device may be unreadable and the traceback late. `peer_lost` means that another
+    rank went away first.
     """
 
     family: Family | None
@@ -29,7 +30,7 @@ class ErrorClass:
 
 
 def classify_error(type_name: str, message: str) -> ErrorClass:
-    """`type_name` may be qualified, as in "torch.AcceleratorError"."""
+    """Classifies an exception. `type_name` may be qualified, as in "torch.AcceleratorError"."""
     name, message = type_name.rpartition(".")[2], message[:_MESSAGE_LIMIT]
     if _FROM_WORKER.search(message) and not any(text in message for text in error_texts.SHARED_MEMORY.texts):
         return ErrorClass(None)

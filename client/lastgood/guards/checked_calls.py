@@ -23,7 +23,7 @@ class Checked(NamedTuple):
 
 
 def _fixed_dim(_index: Tensor, source: Tensor, dim: int) -> Bounds:
-    """Only a parameter's size, or the last of an activation's, stays the same from batch to batch."""
+    """The bounds of a dimension that never changes: a parameter's, or the last of an activation."""
     fixed = isinstance(source, torch.nn.Parameter) or (source.dim() == 2 and dim in (1, -1) and source.requires_grad)
     return (0, source.shape[dim] - 1) if fixed else None
 

@@ -10,8 +10,8 @@ from lastgood.guards.causes import Code, gravest
 from lastgood.tensors.cuda_state import is_in_graph_pool
 
 
-class _Cells(NamedTuple):
-    """Changed in place, so that a CUDA graph goes by them too."""
+class _DeviceFlag(NamedTuple):
+    """A device's flag and switch. They change in place, so that a CUDA graph goes by them too."""
 
     flag: Tensor
     is_armed: Tensor
@@ -23,10 +23,10 @@ class Flags:
         self.lags = lags
         self.is_armed = self._are_cells_armed = True
         self._on_host = 0.0
-        self._cells: dict[torch.device, _Cells] = {}
+        self._cells: dict[torch.device, _DeviceFlag] = {}
 
     def arm(self, is_armed: bool) -> None:
-        """Unarmed guards change nothing. Those inside a CUDA graph learn of it at the first call after its capture."""
+        """Switches the guards on or off. Those inside a CUDA graph learn of it at the first call after its capture."""
         self.is_armed = is_armed
         if is_armed != self._are_cells_armed and not is_in_graph_pool():
             self._are_cells_armed = is_armed
@@ -35,16 +35,16 @@ class Flags:
                 if device.type == "cuda":  # the graph may run on any stream
                     torch.cuda.synchronize(device)
 
-    def prepare(self, tensors: list[Tensor]) -> None:
-        """For their devices. Guards that are captured on a device without cells do nothing."""
-        for tensor in filter(self.lags, tensors):
+    def prepare(self, tensors: Callable[[], list[Tensor]]) -> None:
+        """Makes the cells of the first tensor's device. Guards that are captured on one without cells do nothing."""
+        for tensor in () if self._cells else filter(self.lags, tensors()[:1]):
             self._cells_on(tensor.device)
 
-    def _cells_on(self, device: torch.device) -> _Cells | None:
+    def _cells_on(self, device: torch.device) -> _DeviceFlag | None:
         if device not in self._cells and not is_in_graph_pool():
             with torch.inference_mode(False):
                 flag = torch.zeros((), dtype=torch.float32, device=device)
-                self._cells[device] = _Cells(flag, torch.full((), self._are_cells_armed, device=device))
+                self._cells[device] = _DeviceFlag(flag, torch.full((), self._are_cells_armed, device=device))
         return self._cells.get(device)
 
     @property
@@ -55,7 +55,7 @@ class Flags:
         self._on_host = self._on_host or code
 
     def raise_if(self, is_bad: Tensor, code: int) -> bool:
-        """False if it cannot, and then the operand must stay as it is."""
+        """Raises the flag if `is_bad`. Returns False if it cannot, and then the operand must stay as it is."""
         if not self.lags(is_bad):
             self.raise_on_host(code * bool(is_bad))
         elif cells := self._cells_on(is_bad.device):
@@ -65,7 +65,7 @@ class Flags:
         return True
 
     def raise_if_armed(self, is_bad: Tensor, code: int) -> Tensor:
-        """For code that runs again without Python. Returns whether it was raised."""
+        """Raises the flag in code that runs again without Python. Returns whether it was raised."""
         cells = self._cells_on(is_bad.device) if self.lags(is_bad) else None
         is_raised = is_bad & (cells.is_armed if cells else self.is_armed and not self.lags(is_bad))
         self.raise_if(is_raised, code)

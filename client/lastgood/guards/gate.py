@@ -15,7 +15,7 @@ from lastgood.tensors.torch_private import local_part
 Read = Callable[[Tensor], list[float]]  # waits for the device
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     code: int = 0
     rank: int = 0  # the lowest with that cause
     is_own: bool = True
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
     @property
     def where(self) -> str:
-        """For a message. A bad gradient has been shared by now, so it is no one rank's."""
+        """The rank at fault, for a message. A bad gradient has been shared by now, so it is no one rank's."""
         return f" on rank {self.rank}" if place_in_job()[1] > 1 and self.code != causes.GRADIENT else ""
 
 
@@ -52,7 +52,7 @@ class Gate:
         self._unused = gravest(self._unused, self.code_if_non_finite(loss, causes.LOSS))
 
     def note_backward(self, starts_afresh: bool) -> None:
-        """It `starts_afresh` if the script has thrown the earlier steps' gradients away."""
+        """Notes a backward pass. It `starts_afresh` if the script has thrown the earlier steps' gradients away."""
         self._accumulated = self._unused if starts_afresh else gravest(self._accumulated, self._unused)
         self._unused = 0.0
 
@@ -66,7 +66,7 @@ class Gate:
         guarded, self._guarded = self._guarded, 0.0
         return guarded
 
-    def decide(self, gradients: Code, peers: Peers, read: Read) -> Verdict:
+    def decide(self, gradients: Code, peers: Peers, read: Read) -> Decision:
         own = gravest(gravest(self._accumulated, self._unused), gravest(self._take_flags(), gradients))
         self._accumulated = self._unused = 0.0
         rank, world = place_in_job()
@@ -84,7 +84,7 @@ class Gate:
         if code == causes.GRADIENT:  # any rank may have made it, even one whose own shard is finite
             self._guarded, values[2] = gravest(self._guarded, float(code)), code
         # Whatever joins the other ranks to these brings them a NaN in the gradients, but no flag.
-        return Verdict(code, world - 1 - place, code == int(values[2]), peers.size >= world or bool(values[1]))
+        return Decision(code, world - 1 - place, code == int(values[2]), peers.size >= world or bool(values[1]))
 
 
 def _as_cell(code: Code, device: torch.device) -> Tensor:

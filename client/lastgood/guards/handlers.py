@@ -25,7 +25,7 @@ _TRIES = (ast.Try, getattr(ast, "TryStar", ast.Try))
 
 @functools.lru_cache(maxsize=64)
 def _blocks(file: str) -> list[Any] | None:
-    """Of those that hold one line, the innermost comes first. None without the source."""
+    """The `try`, `with` and loop blocks of a file, the innermost first. None without the source."""
     try:
         tree = ast.parse(sources.kept.get(file) or "".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
@@ -53,7 +53,7 @@ def _named(expression: ast.expr, names: dict[str, Any]) -> Any:
 
 
 def _may_swallow(manager: ast.expr, names: dict[str, Any]) -> bool:
-    """`suppress`, or a context manager of the user's own."""
+    """Whether a context manager may swallow an error: `suppress`, or one of the user's own."""
     made_by = _named(manager.func if isinstance(manager, ast.Call) else manager, names)
     code = inspect.getattr_static(made_by, "__wrapped__", None) or inspect.getattr_static(made_by, "__exit__", None)
     return made_by is contextlib.suppress or (inspect.isfunction(code) and frames.is_users(code.__code__.co_filename))
@@ -80,7 +80,7 @@ def _handles(block: Any, frame: frames.Frame, errors: tuple[type[BaseException],
     return any(frames.is_users(frame.file) or not _passes_on(handler, errors, names) for handler in handlers)
 
 
-def _way_out(fetched_at: Collection[Line]) -> Iterator[tuple[frames.Frame, Any]]:
+def _enclosing_blocks(fetched_at: Collection[Line]) -> Iterator[tuple[frames.Frame, Any]]:
     """The blocks around the running code, from the innermost out, up to the training loop. None for unknown code."""
     found: list[tuple[frames.Frame, Any]] = []
     first_loop = None  # outside the model, whose own loops train nothing
@@ -100,13 +100,14 @@ def _way_out(fetched_at: Collection[Line]) -> Iterator[tuple[frames.Frame, Any]]
 
 
 def would_be_caught(*errors: type[BaseException], fetched_at: Collection[Line] = ()) -> bool:
-    """For an error that is raised now. The training loop is the innermost that holds a line of `fetched_at`.
+    """Whether the script would catch an error.
 
-    Where none does, it is the innermost loop outside the model. A `try` around it does not count: the loop would end.
+    For an error that is raised now. The training loop is the innermost that holds a line of `fetched_at`. Where none
+    does, it is the innermost loop outside the model. A `try` around it does not count: the loop would end.
     """
     return any(
         bool(getattr(frame.live.f_code, "co_exceptiontable", True)) if block is None else _handles(block, frame, errors)
-        for frame, block in _way_out(fetched_at)
+        for frame, block in _enclosing_blocks(fetched_at)
     )
 
 

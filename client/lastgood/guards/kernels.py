@@ -19,7 +19,7 @@ from lastgood.guards import causes
 from lastgood.guards.flags import Flags
 from lastgood.guards.handlers import OP_ERRORS, Line, would_be_caught
 from lastgood.guards.preconditions import mends, schemas
-from lastgood.guards.preconditions.checker import CHECKS, Check, has_values
+from lastgood.guards.preconditions.checker import CHECKS, OpCheck, has_values
 from lastgood.guards.preconditions.schemas import OpOverload
 from lastgood.tensors import torch_private
 from lastgood.tensors.cuda_state import is_capturing
@@ -50,7 +50,7 @@ def _listed(operand: Any) -> list[Any]:
     return list(operand) if isinstance(operand, list | tuple) else [operand]
 
 
-def _objecting(op: OpOverload, checks: list[Check], backend: str) -> list[Check]:
+def _checks_on(op: OpOverload, checks: list[OpCheck], backend: str) -> list[OpCheck]:
     return [check for check in checks if getattr(check.precondition, backend.lower()) and schemas.runs_on(op, backend)]
 
 
@@ -68,7 +68,7 @@ def _raises(call: _Call, errors: tuple[type[Exception], ...]) -> bool:
 
 
 class Guards:
-    """They are in place from its making until `remove`."""
+    """The kernels that stand before the checked ops, from this object's making until `remove`."""
 
     present: ClassVar["Guards | None"] = None
 
@@ -88,10 +88,10 @@ class Guards:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of each kernel that is replaced
             for op, checks in _CHECKS.items():
-                self._guard(aten, op, {each: _objecting(op, checks, each) for each in backends})
+                self._guard(aten, op, {each: _checks_on(op, checks, each) for each in backends})
         schemas.forget_kernels(_CHECKS)
 
-    def _guard(self, aten: torch.library.Library, op: OpOverload, checks: dict[str, list[Check]]) -> None:
+    def _guard(self, aten: torch.library.Library, op: OpOverload, checks: dict[str, list[OpCheck]]) -> None:
         for backend in filter(checks.get, checks):
             key = f"Autograd{backend}"
             kernel = torch.library.get_kernel(op, key).call_boxed
@@ -110,14 +110,14 @@ class Guards:
 
     @never_compile
     def _call_below(
-        self, op: OpOverload, kernel: Any, checks: dict[str, list[Check]], keys: Any, /, *args: Any, **kwargs: Any
+        self, op: OpOverload, kernel: Any, checks: dict[str, list[OpCheck]], keys: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         if _thread.is_inside or not (of_backend := checks.get(torch_private.backend_in(keys))):
             return kernel(keys, *args, **kwargs)
         return self._call(op, kernel, of_backend, keys, *args, **kwargs)
 
     @never_compile
-    def _call(self, op: OpOverload, kernel: Any, checks: list[Check], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, op: OpOverload, kernel: Any, checks: list[OpCheck], keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _thread.is_inside:
             return kernel(keys, *args, **kwargs)
         _thread.is_inside, compiling = True, torch_private.set_eval_frame(None)
@@ -132,7 +132,7 @@ class Guards:
             torch_private.set_eval_frame(compiling)
 
     def _mend(
-        self, op: OpOverload, checks: list[Check], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, op: OpOverload, checks: list[OpCheck], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
         if torch_private.is_symbolic() or torch_private.is_computing_gradients() or loading.is_active:
             return {}
@@ -185,10 +185,11 @@ class Guards:
 
     @staticmethod
     def _is_traced_in(operand: Tensor) -> bool:
-        """Only indices get asserts in compiled kernels. An exported graph must not need lastgood.
+        """Whether a guard belongs in compiled code.
 
-        A single index is left alone: it may be in a function of elements, such as flex_attention's `score_mod`, which
-        becomes part of another kernel and has no room for a reduction or a call.
+        Only indices get asserts in compiled kernels. An exported graph must not need lastgood. A single index is left
+        alone: it may be in a function of elements, such as flex_attention's `score_mod`, which becomes part of another
+        kernel and has no room for a reduction or a call.
         """
         return operand.dim() > 0 and not operand.is_floating_point() and torch_private.is_traced_for_compile(operand)
 

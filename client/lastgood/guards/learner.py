@@ -64,7 +64,7 @@ class Lineage(NamedTuple):
 
 
 def _subscript(key: Any) -> Subscript | None:
-    """Only what means the same for every batch: a column, or a shift such as `1:` or `:-1`."""
+    """A subscript, if it means the same for every batch: a column, or a shift such as `1:` or `:-1`."""
     parts: list[Any] = []
     for position, part in enumerate(key if isinstance(key, tuple) else (key,)):
         if part is Ellipsis or (type(part) is int and position > 0):
@@ -98,7 +98,10 @@ def _is_read_by_script() -> bool:
 
 
 class Learner(TorchFunctionMode):
-    """`found(owner, limit, operand)` hears of each limit just before its op runs, and may give another operand."""
+    """The mode that follows a batch's fields.
+
+    `found(owner, limit, operand)` hears of each limit just before its op runs, and may give another operand.
+    """
 
     def __init__(self, found: Callable[[Any, Limit, torch.Tensor], torch.Tensor | None]) -> None:
         super().__init__()
@@ -118,7 +121,7 @@ class Learner(TorchFunctionMode):
         return threading.get_ident() in self._threads
 
     def turn(self, on: bool) -> None:
-        """It goes on only below no other mode, where the script's own `with` blocks cannot pop it by mistake."""
+        """Turns the mode on or off. It never goes above another, where the script's `with` could pop it by mistake."""
         if on and not self.is_on and torch_private.push_only_function_mode(self):
             self._threads.add(threading.get_ident())
         elif self.is_on and not on and torch_private.remove_function_mode(self):
@@ -140,8 +143,7 @@ class Learner(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        lineages = self._lineages
-        if not (any(id(arg) in lineages for arg in args) or any(id(arg) in lineages for arg in kwargs.values())):
+        if self._lineages.keys().isdisjoint(map(id, (*args, *kwargs.values()))):
             return func(*args, **kwargs)
         if func in READERS and (swaps := boundary.run(self._before, func, args, kwargs)):
             args = tuple(swaps.get(id(arg), arg) for arg in args)

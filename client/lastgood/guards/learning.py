@@ -44,8 +44,8 @@ class FollowedBatch:
     found: list[Limit] = field(default_factory=list)
 
 
-def _held_lightly(leaves: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A batch may wait for a step that never comes, and it may be a view of the whole dataset."""
+def _copied_or_weak(leaves: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Copies the small leaves and holds the rest weakly. A batch may wait for ever, and be a view of the dataset."""
     tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and leaf.is_cpu}
     copies, room = {}, _COPIED_BYTES
     for path in sorted(tensors, key=lambda path: tensors[path].numel()):
@@ -62,9 +62,10 @@ class Learning:
         self._on_unscreened = on_unscreened
         self._learner = Learner(self._found)
         self._followed: list[FollowedBatch] = []
+        self.is_busy = False  # it follows a batch, or its mode is yet to come off the stack
 
     def of(self, source: str, generation: int | None) -> LoaderLimits:
-        """A new model or optimizer may bring a new head, so it voids the limits."""
+        """What is known of a loader. A new model or optimizer voids its limits, since it may bring a new head."""
         known = self.by_loader.get(source) or self.by_loader.setdefault(source, LoaderLimits())
         if len(self.by_loader) > _MAX_LOADERS:
             del self.by_loader[next(iter(self.by_loader))]
@@ -79,9 +80,9 @@ class Learning:
         if not (known.is_learning or doubted) or suspension.state.compiles_functions:
             self._stop_if_idle(known)
             return None
-        known.followed += 1
+        known.followed, self.is_busy = known.followed + 1, True
         followed = FollowedBatch(
-            known, _held_lightly(leaves), [limit for limit in known.limits if limit not in doubted]
+            known, _copied_or_weak(leaves), [limit for limit in known.limits if limit not in doubted]
         )
         self._followed.append(followed)
         self._learner.follow(followed, leaves)
@@ -130,4 +131,5 @@ class Learning:
     def stop(self) -> None:
         self._followed = []
         self._learner.stop()
+        self.is_busy = self._learner.is_on
         suspension.state.mode = None

@@ -1,9 +1,8 @@
 """Limits on batch fields, and the check of one batch against them. It runs in ranks, loader workers and scans."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +10,9 @@ import torch
 from lastgood.batches.structure import ROOT, key_path
 from lastgood.records.kinds import Family
 from lastgood.records.limits import PublishedLimit
-from lastgood.records.steps import MAX_NAME, FieldStatistics
 from lastgood.tensors import statistics
-from lastgood.tensors.contents import as_tensor
+from lastgood.tensors.contents import as_tensors
+from lastgood.tensors.statistics import Range
 
 DECLARED = "declared"
 _MAX_VALUES = 8
@@ -23,7 +22,7 @@ Subscript = tuple[int | str | tuple[int | None, int | None], ...]
 
 
 def _bound(value: Any) -> float | None:
-    """Whole numbers stay whole: comparing an int64 tensor with a float would round it to float32."""
+    """A bound as a number. Whole ones stay whole: a float would round an int64 tensor to float32."""
     return None if value is None else int(value) if float(value).is_integer() else float(value)
 
 
@@ -62,11 +61,16 @@ class Limit(NamedTuple):
         low, high = self.ends
         return f"[{low:.12g}, {high:.12g}]" + ("" if self.ignore is None else f" or {self.ignore:.12g}")
 
-    def applies_to(self, path: str) -> bool:
-        return path == self.field or (self.why == DECLARED and path == f"{ROOT}.{self.field[len(ROOT) + 2 : -2]}")
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The paths of the fields that it may mean. A declared key may be an attribute's name."""
+        is_key = self.why == DECLARED and self.field.endswith('"]')
+        return (self.field, f"{ROOT}.{self.field[len(ROOT) + 2 : -2]}") if is_key else (self.field,)
 
     def admits(self, low: float, high: float) -> bool:
-        return (self.low is None or low >= self.low) and (self.high is None or high <= self.high) and low == low
+        """Whether all values in that range are allowed."""
+        is_within = (self.low is None or low >= self.low) and (self.high is None or high <= self.high) and low == low
+        return is_within or self.ignore == low == high
 
     def offending(self, tensor: torch.Tensor) -> torch.Tensor:
         """A mask of the field's own shape."""
@@ -121,11 +125,19 @@ def declared_in(entries: Iterable[Mapping[str, Any]]) -> list[Limit]:
     return [declared(entry["field"], *map(entry.get, ("low", "high", "ignore"))) for entry in entries]
 
 
+def declared_by_script(limits: Mapping[str | int, tuple[float | None, ...]], others: list[Limit]) -> list[Limit]:
+    """The script's limits, and those of `others` for whose fields it has none."""
+    own = {limit.field: limit for limit in (declared(field, *bounds) for field, bounds in limits.items())}
+    return [*(limit for limit in others if limit.field not in own), *own.values()]
+
+
 def size_of(indices: Any) -> int | None:
     return len(indices) if isinstance(indices, list) else 1 if isinstance(indices, int) else None
 
 
-def _breach(path: str, tensor: torch.Tensor, bad: torch.Tensor, size: int | None, limit: Limit | None) -> Breach | None:
+def _breach(path: str, leaf: Any, size: int | None, limit: Limit | None) -> Breach | None:
+    (tensor,) = as_tensors([leaf])
+    bad = limit.offending(tensor) if limit else ~tensor.isfinite()
     if not (count := int(bad.sum())):
         return None
     found = tensor[bad][:4096].double()
@@ -135,30 +147,33 @@ def _breach(path: str, tensor: torch.Tensor, bad: torch.Tensor, size: int | None
     return Breach(path, values, count, rows, limit, everywhere=2 * int(in_rows.sum()) > len(in_rows))
 
 
+def ranges_of(leaves: Mapping[str, Any]) -> dict[str, Range]:
+    """The range of each field that is on the host, and has one."""
+    tensors = zip(leaves, as_tensors(leaves.values()), strict=True)
+    ranged = {path: each for path, each in tensors if each is not None and each.is_cpu and statistics.has_range(each)}
+    return dict(zip(ranged, statistics.host_ranges(ranged.values()), strict=True))
+
+
 def screen(
     leaves: Mapping[str, Any],
     limits: Sequence[Limit],
-    tolerated: Iterable[str],
+    tolerated: Container[str],
     size: int | None,
-    measured: Sequence[FieldStatistics] = (),
+    ranges: Mapping[str, Range] | None = None,
 ) -> list[Breach]:
-    """`measured` are the first fields' statistics, which settle most batches without another look at the values."""
-    breaches = []
-    for (path, leaf), known in zip(leaves.items(), chain(measured, repeat(None)), strict=False):
-        if known and known.name == path[:MAX_NAME] and known.min is not None and known.max is not None:
-            low, high, non_finite = known.min, known.max, known.non_finite
-        elif (tensor := as_tensor(leaf)) is not None and tensor.is_cpu and statistics.has_range(tensor):
-            low, high, non_finite = statistics.host_range(tensor)
-        else:
-            continue
-        doubted = [limit for limit in limits if not limit.admits(low, high) and limit.applies_to(path)]
-        if not doubted and not (non_finite and path not in tolerated):
-            continue
-        tensor = as_tensor(leaf)
-        assert tensor is not None
-        for limit in doubted:
-            if not (limit.ignore == low == high):
-                breaches.append(_breach(path, tensor, limit.offending(tensor), size, limit))
+    """The breaches of a batch, field by field. Known `ranges` must include each field that is not finite."""
+    ranges = ranges_of(leaves) if ranges is None else ranges
+    doubted: list[tuple[str, Limit | None]] = []
+    for limit in limits:
+        for path in limit.paths:
+            own = ranges.get(path) or (ranges_of({path: leaves[path]}).get(path) if path in leaves else None)
+            if own and not limit.admits(own[0], own[1]):
+                doubted.append((path, limit))
+    for path, (_, _, non_finite) in ranges.items():
         if non_finite and path not in tolerated:
-            breaches.append(_breach(path, tensor, ~tensor.isfinite(), size, None))
-    return list(filter(None, breaches))
+            doubted.append((path, None))
+    if not doubted:
+        return []
+    order = {path: place for place, path in enumerate(leaves)}
+    found = (_breach(path, leaves[path], size, limit) for path, limit in sorted(doubted, key=lambda one: order[one[0]]))
+    return list(filter(None, found))

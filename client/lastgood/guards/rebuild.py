@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from lastgood.batches import refetch
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
 from lastgood.batches.quarantine import substitute
-from lastgood.batches.sources import length_of
 
 _WITNESSES = 8  # samples from elsewhere in the dataset, which say what a usual one is like
 
@@ -15,14 +15,14 @@ class Rebuilt(NamedTuple):
     bad: list[int]  # none if the error did not come again
 
 
-def _try(loader: Any, indices: list[int] | int) -> tuple[Any] | None:
+def _try(loader: Loader, indices: list[int] | int) -> tuple[Any] | None:
     try:
-        return (refetch.batch_of(loader, indices),)
+        return (loader.fetch(indices),)
     except Exception:
         return None
 
 
-def _usual(loader: Any, indices: list[int]) -> list[int]:
+def _usual(loader: Loader, indices: list[int]) -> list[int]:
     """The largest group of those that load and can be collated with each other."""
     groups: list[list[int]] = []
     for index in indices:
@@ -33,8 +33,8 @@ def _usual(loader: Any, indices: list[int]) -> list[int]:
     return max(groups, key=len, default=[])
 
 
-def rebuild(loader: Any, indices: list[int] | int) -> Rebuilt | None:
-    """None where most samples fail, which is a bug and no bad sample."""
+def rebuild(loader: Loader, indices: list[int] | int) -> Rebuilt | None:
+    """Builds a batch without the samples that fail. None if most do, which is a bug and no bad sample."""
     if again := _try(loader, indices):
         return Rebuilt(again[0], indices, [])
     own, size = [indices] if isinstance(indices, int) else indices, length_of(loader.dataset) or 1
@@ -53,8 +53,8 @@ def rebuild(loader: Any, indices: list[int] | int) -> Rebuilt | None:
     return Rebuilt(batch[0], chosen, bad) if batch else None
 
 
-def still_bad(loader: Any, samples: list[int], good: list[int]) -> list[int]:
-    """Those that again do not load, or do not collate with a sample of `good`."""
+def still_bad(loader: Loader, samples: list[int], good: list[int]) -> list[int]:
+    """The samples that again do not load, or do not collate with a sample of `good`."""
     if not good:  # the loader makes no batches
         return [index for index in samples if not _try(loader, index)]
     return [index for index in samples if not _try(loader, [good[0], index])] if _try(loader, good[:1] * 2) else []

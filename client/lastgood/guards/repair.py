@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from lastgood.batches import refetch, rows
+from lastgood.batches import rows
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
 from lastgood.batches.quarantine import substitute
-from lastgood.batches.sources import keeps_order, length_of
 from lastgood.guards.limits import Breach
 
 _MAX_SPARE_TRIES = 64
@@ -15,36 +16,36 @@ Repaired = tuple[Any, list[int] | None]  # a batch and its indices
 
 
 def rows_of(breaches: list[Breach]) -> list[int]:
-    """Empty unless each field has one row for each sample."""
+    """The bad rows. There are none unless each field has one row for each sample."""
     is_known = all(breach.rows is not None for breach in breaches)
     return sorted({row for breach in breaches for row in breach.rows or ()}) if is_known else []
 
 
 class Repair:
-    def __init__(self, loader: Any, indices: list[int] | None, check: Check) -> None:
+    def __init__(self, loader: Loader, indices: list[int] | None, check: Check) -> None:
         self._loader, self._indices, self._check = loader, indices or [], check
 
     def _is_bad(self, index: int) -> bool | None:
-        """None if it makes no batch by itself, as one that the collate function drops."""
+        """Whether a sample fails the check alone. None if it makes no batch, as when the collate function drops it."""
         try:
-            alone = refetch.batch_of(self._loader, [index])
+            alone = self._loader.fetch([index])
         except Exception:  # the user's dataset decides what is raised
             return None
         return bool(self._check(alone, 1))
 
     def bad_samples(self, bad_rows: list[int]) -> list[int]:
         """Where a row need not be its sample, only those that are bad again when each is fetched alone."""
-        if self._indices and bad_rows and keeps_order(self._loader):
+        if self._indices and bad_rows and self._loader.keeps_order:
             return [self._indices[row] for row in bad_rows]
         return list(filter(self._is_bad, self._indices))
 
     def replace(self, batch: Any, bad_rows: list[int], bad_samples: list[int], spare: Any) -> Repaired | None:
-        """`spare` is an earlier good batch, for a stream with no indices."""
+        """Replaces the bad rows. `spare` is an earlier good batch, for a stream with no indices."""
         if not self._indices:
             return self._mixed(batch, rows.row_count(batch) or 1, bad_rows) or (
                 None if spare is None else (spare, None)
             )
-        if bad_samples and not keeps_order(self._loader) and (rebuilt := self._rebuilt(bad_samples)):
+        if bad_samples and not self._loader.keeps_order and (rebuilt := self._rebuilt(bad_samples)):
             return rebuilt  # the model may count on what the collate function does, such as sorting by length
         bad_rows = bad_rows or [row for row, index in enumerate(self._indices) if index in bad_samples]
         mixed = self._mixed(batch, len(self._indices), bad_rows)
@@ -65,7 +66,7 @@ class Repair:
         if not bad or not (good := [index for index in self._indices if index not in bad] or self._from_elsewhere()):
             return None
         indices = [good[bad.index(index) % len(good)] if index in bad else index for index in self._indices]
-        rebuilt = refetch.batch_of(self._loader, indices)
+        rebuilt = self._loader.fetch(indices)
         return None if self._check(rebuilt, len(indices)) else (rebuilt, indices)
 
     def _from_elsewhere(self) -> list[int]:

@@ -1,5 +1,5 @@
-"""The hook: what a rank records. `recorder` listens to the intercepted events, and directs the rest.
+"""The hook: what a rank records, and how it protects the run. `install` gives the step tracker its observers.
 
-`device` talks to the GPU, `rank` writes the spool, `state` keeps batches and weights there, `health` judges each
-step, and `screening` acts on a bad batch.
+`recorder` directs `rank`, which writes the spool, `state`, which keeps batches and weights there, `health`, which
+judges each step, and `screening`. `protector` directs `protection`. `peers` follows collectives; `device` is the GPU.
 """

@@ -1,302 +1,347 @@
-"""Records each step in the spool before it runs."""
+"""The observer that records each batch and step in the spool, before the step runs."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from lastgood.batches.loaders import Loader
 from lastgood.batches.sources import Fetch, Pass
-from lastgood.batches.structure import tensors_in
-from lastgood.guards import limits
-from lastgood.hook.arrivals import Arrivals
+from lastgood.batches.structure import take_apart, tensors_in
+from lastgood.errors import BadBatchError
+from lastgood.guards.gate import Decision
+from lastgood.hook import endings
 from lastgood.hook.device import devices, pages
+from lastgood.hook.device.arena import Arena
 from lastgood.hook.device.gradient_norm import gradient_norm
-from lastgood.hook.health.confirmer import Confirmer
-from lastgood.hook.health.measures import Check, Measures
+from lastgood.hook.gate_status import GateStatus
+from lastgood.hook.health.monitor import HealthMonitor
 from lastgood.hook.peers import pending
-from lastgood.hook.peers.dealings import Dealings
+from lastgood.hook.peers.monitor import CollectiveMonitor
 from lastgood.hook.protection.skips import Skips
-from lastgood.hook.protection.training import Training
 from lastgood.hook.rank.spool_writer import SpoolWriter
-from lastgood.hook.rank.start import StartWriter
+from lastgood.hook.rank.start import ProcessStart, StartWriter
 from lastgood.hook.screening import Screening
-from lastgood.hook.state.exact_state import BufferOf, ExactState
-from lastgood.hook.state.intake import Intake
+from lastgood.hook.state.batch_writer import Stored
+from lastgood.hook.state.exact_state import ExactState
+from lastgood.hook.state.intake import Intake, PassNotes
+from lastgood.hook.state.measures import Measures, ScriptCheck
 from lastgood.hook.state.stage_inputs import note_stage_inputs
 from lastgood.hook.state.weights import WeightCopier
-from lastgood.hook.state.window import Entry, Stored
-from lastgood.intercept import cells, collectives, events
-from lastgood.intercept.boundary import boundary
-from lastgood.intercept.events import Opened, Replacement
+from lastgood.hook.state.window import Window
+from lastgood.hook.state.worker import WorkerRecorder
+from lastgood.intercept import cells, collectives
+from lastgood.records.captures import ErrorReport
+from lastgood.records.faults import judge
 from lastgood.records.kinds import Family, SourceKind
 from lastgood.records.spool import Notice, StepBegun, StepEnded
 from lastgood.settings import Settings
-from lastgood.spool.layout import MAX_RATES
+from lastgood.spool import layout
 from lastgood.spool.packing import pack
-from lastgood.steps.errors import describe_error, is_plain, is_worth_a_replay
-from lastgood.steps.tracker import Step, StepTracker
-from lastgood.system import frames
+from lastgood.spool.reader import step_values
+from lastgood.steps.errors import describe_error, is_plain
+from lastgood.steps.observer import Observer, Step
+from lastgood.steps.tracker import StepTracker
+from lastgood.system import documents, frames
 from lastgood.system.warnings import warn_once
 from lastgood.tensors import rng, torch_private
 
-_CHORES_SECONDS = 1.0
+_PERIOD_SECONDS = 1.0
 _MAX_BATCHES_PER_STEP = 16
 
 
-class Recorder:
-    """Costs nothing until the process fetches a batch or calls a model: launchers and workers never do."""
+def _is_non_finite(values: dict[str, float]) -> bool:
+    return (fault := judge(step_values(values, 0))) is not None and fault.non_finite is not None
 
-    def __init__(
-        self,
-        settings: Settings,
-        cwd: str,
-        variables: dict[str, str],
-        device_for: Callable[[torch.Tensor], devices.Device | None] = devices.device_for,
-        by_watch: bool = False,
-    ) -> None:
-        self.settings, self._policy = settings, settings.on_fault
-        self.is_open = False
-        self.device: devices.Device = devices.CpuDevice()
-        self.tracker: StepTracker[Stored] = StepTracker(self)
-        self._models, self._binder = self.tracker.models, self.tracker.binder
-        self._start = (cwd, variables)
-        self.device_for, self._by_watch = device_for, by_watch
-        self.declared = limits.declared_in(settings.limits)
-        self.measures: Measures  # of the open step
+
+def _warn_stopped(error: Exception) -> None:
+    warn_once("broke", f"stopped recording; training goes on: {type(error).__name__}: {error}")
+
+
+@dataclass(eq=False)
+class Standby(Observer):
+    """Stands in until the process fetches a batch or calls a model. Launchers never do, and so get no spool."""
+
+    settings: Settings
+    start: ProcessStart
+    tracker: StepTracker
+    skips: Skips
+    gate: GateStatus
+
+    def batches_coming(self) -> None:
+        self.tracker.replace(self, Recorder(self, SpoolWriter(self.settings, self.start.cwd, self.start.variables)))
+
+    def broke(self, error: Exception) -> None:
+        _warn_stopped(error)
+
+
+class Recorder(Observer):
+    def __init__(self, standby: Standby, spool: SpoolWriter) -> None:
+        settings, tracker = self._settings, self._tracker = standby.settings, standby.tracker
+        self.spool, self._standby, self._gate, self._models = spool, standby, standby.gate, tracker.models
+        self.device: devices.RankDevice = devices.CpuDevice()
+        self._generators, self._window = rng.StateReader(), Window(spool.folder)
+        self._start_writer = StartWriter(spool.folder, standby.start.by_watch, settings.keep_sources)
+        self._intake = Intake(spool, self._window, settings.batch_contents)
+        self._weights = WeightCopier(spool.folder, self._models)
+        self._screening = Screening(settings, spool, tracker, standby.skips, self._gate)
+        self._state = ExactState(settings, self._models, self._gate)
+        self._health = HealthMonitor(spool, self._window, self._weights, self._screening, self._state, self._gate)
+        self._peers: CollectiveMonitor | None = None  # once the job turns out to have other ranks
+        self._measures = Measures(0, [], self.device, ())  # of the open step
+        self._failed_fetch: Fetch | None = None  # the newest
+        self._refused: Fetch | None = None
         self._last_epoch: int | None = None  # a loop without a loader has none
-        self._next_chores = self._hook_seconds = 0.0
+        self._next_period, self._hook_seconds = perf_counter() + _PERIOD_SECONDS, tracker.seconds
         self._device_generation = -1
-        self._stopped = False
-        self._dealings: Dealings | None = None
-        self.skips = Skips(settings, self.tracker.namers, Training(self.tracker))
-        # A protector sets these.
-        self.buffer_before_step: BufferOf | None = None
-        self.has_guards = False
+        self._causes_with_shards: set[int] = set()
+        self._is_stopped = self._owes_norm = False
 
-    def handle(self, event: events.Event) -> Opened | Replacement | None:
-        if self._stopped and isinstance(event, events.GivingUp):
-            return None
-        answer = self.tracker.handle(event)
-        if self._dealings:
-            self._dealings.handle(event)
-        match event:
-            case events.FetchStarting(pass_):
-                self._arrivals.before_fetch(pass_)
-            case events.Fetched():
-                return self._arrivals.after_fetch(event)
-            case events.FetchFailed(pass_, _, indices, envelope):
-                self._arrivals.failed_fetch = pass_, indices, envelope
-            case events.OptimizerStepping(_, None) | events.ScalerStepping() if self.is_open:
-                self.confirmer.state.sees_updates = True
-                if self.settings.on_fault == "record" and self.tracker.step and not self.tracker.step.optimized:
-                    self.confirmer.look_before_update(self.measures)
-            case events.OptimizerStepped() if self.is_open and self.settings.on_fault == "record":
-                self.confirmer.state.note_update(self.tracker.steps)
-            case events.PassOpening(loader, held):
-                return self._open_pass(loader, held)
-            case events.PassStarted(pass_, iterator):
-                pass_.outlive_loader(iterator)
-            case events.PassEnded(pass_):
-                ended = pass_.source.key, pass_.number
-                self.spool.add_notice(Notice(kind="pass_ended", step=self.tracker.steps, ended_pass=ended))
-            case events.Tracked(name, tensor) if self.tracker.step and isinstance(tensor, torch.Tensor):
-                self.measures.put_range(str(name), tensor)
-            case events.Checked(condition, message):
-                self.tracker.begin_step_for_check()
-                if self.tracker.step:
-                    self.measures.put_check(condition, Check(str(message)[:300], frames.here()))
-            case events.LimitDeclared():
-                self._declare(limits.declared(*event))
-            case events.OtherThreadTrains(watched):
-                warn_once("threads", f"several threads train at once, and only {watched} is watched")
-                if self.is_open:
-                    self._screening.learning.leave_this_thread()
-            case events.Failed(error) if self.is_open and not self.spool.ending.error:
-                self._failed(error)
-            case events.Exiting() if self.is_open:
-                self._exiting()
-            case events.CellEnded(error) if self.is_open:
-                self._cell_ended(error)
-        return answer
-
-    def _open(self) -> None:
-        if not self.is_open:
-            self.spool = SpoolWriter(self.settings, *self._start)
-            self.is_open = True
-            self._start_writer = StartWriter(
-                self.spool.folder, by_watch=self._by_watch, keeps_sources=self.settings.keep_sources
-            )
-            self._start_writer.update()
-            self._intake = Intake(self.spool, self.settings.batch_contents, self._device_of)
-            self._window = self._intake.window
-            self._weights = WeightCopier(self.spool.folder, self._models)
-            self._screening = Screening(self.settings, self.spool, self.declared, self.skips)
-            self._screening.has_guards, self.skips.job = self.has_guards, self.spool.identity.job
-            self._arrivals = Arrivals(self.settings, self.tracker, self._intake, self._screening)
-            state = ExactState(self.settings, self._models, self.buffer_before_step)
-            evidence = (self.spool, self._window, self._weights)
-            self.confirmer = Confirmer(*evidence, self._screening, state, self._policy)
-            self._next_chores = perf_counter() + _CHORES_SECONDS
-
-    def only_record(self) -> None:
-        """The gate has no more say: from now on a bad step is evidence, and is not dropped."""
-        self._policy, self.has_guards = "record", False
-        if self.is_open:
-            self.confirmer.policy, self._screening.has_guards = self._policy, False
-            self.confirmer.state.sees_updates = False
-
-    def _restore_if_deleted(self) -> None:
+    def _restore_spool(self) -> None:
         def the_rest() -> None:
-            self._intake.restore()
+            self._window.files.restore()
+            if self._intake.arena:
+                self._intake.arena.restore()
             self._weights.restart()
             self._start_writer.restore()
-            if self._dealings:
+            if self._peers:
                 pending.answer_questions(self.spool.folder)
 
-        if not self._stopped and self.spool.is_deleted():
-            warn_once("deleted", "the spool was deleted, as at a logout; it is made again and training goes on")
-            self.spool.restore(the_rest)
+        warn_once("deleted", "the spool was deleted, as at a logout; it is made again and training goes on")
+        self.spool.restore(the_rest)
 
-    def _device_of(self, values: Iterable[Any]) -> devices.Device:
-        if isinstance(self.device, devices.CpuDevice):
-            for value in values:
-                if isinstance(value, torch.Tensor) and (found := self.device_for(value)):
-                    self.device, self._screening.learning.on_device = found, True
-                    self._weights.restart()
-                    self.spool.values.use(found)
-                    self.spool.describe(found.describe(), self._weights.sharded)
-                    break
-        return self.device
+    def _look_for_device(self, values: Iterable[Any]) -> None:
+        for value in values if self._intake.arena is None else ():
+            if isinstance(value, Tensor) and (found := devices.device_for(value)):
+                self.device, self._screening.learning.on_device = found, True
+                self._intake.arena = Arena(self.spool.folder, found, self.spool.reserve)
+                self._weights.restart()
+                self.spool.values.use(found)
+                self.spool.describe(found.describe(), self._weights.sharded)
+                return
 
-    def _declare(self, limit: limits.Limit) -> None:
-        self.declared[:] = [*(other for other in self.declared if other.field != limit.field), limit]
-        if self.is_open:
-            self._screening.publish()
+    def _monitor_collectives(self) -> None:
+        if self._peers is None and torch.distributed.is_available():
+            self._peers = CollectiveMonitor(self._tracker, self.spool, self, taps=self._settings.tap)
+            self._tracker.replace(self, self, self._peers)
+
+    def add_notice(self, notice: Notice) -> None:
+        self.spool.add_notice(notice)
+
+    def limit_declared(self) -> None:
+        self._screening.declare()
+
+    def other_thread_trains(self) -> None:
+        self._screening.learning.leave_this_thread()
 
     # Batches
 
-    def _open_pass(self, loader: Any, held: bool) -> Opened:
-        self._open()
-        self._restore_if_deleted()
+    def pass_opened(self, pass_: Pass, loader: Loader) -> None:
+        if self.spool.is_deleted():
+            self._restore_spool()
         self._start_writer.update()
-        self._meet_peers()
-        return self._arrivals.open_pass(loader, held)
+        self._generators.wake(is_new_loader=pass_.number == 1)
+        if self.spool.identity.world_size > 1:
+            self._monitor_collectives()
+        for other in [other for other in self._intake.passes if other.is_over and not other.ended]:
+            self._tracker.binder.drop(other.ahead)
+            other.ahead = []
+        pass_.in_workers = WorkerRecorder(self._intake.open(pass_, loader).where)
+        self._screening.pass_opened(pass_.source.key)
 
-    def loose_batch(self, pass_: Pass, batch: Any, indices: Any) -> tuple[Stored, None]:
-        self._open()
-        return self._arrivals.loose_batch(pass_, batch, indices)
+    def fetch_starting(self, pass_: Pass) -> None:
+        notes: PassNotes = pass_.payload
+        notes.rng, notes.fetch_began = None if notes.has_workers else self._generators.read(), perf_counter()
 
-    def delivered(self, fetch: Fetch[Stored]) -> None:
-        record, pass_ = fetch.payload.record, fetch.pass_
-        record.rng, record.in_order, record.epoch = (
-            self._keep_rng(),
-            pass_.in_order or pass_.held,
-            self._epoch(pass_.epoch if pass_.source.kind == SourceKind.LOADER else self._last_epoch),
+    def fetched(self, fetch: Fetch) -> None:
+        pass_, kind = fetch.pass_, fetch.pass_.source.kind
+        wait = perf_counter() - pass_.payload.fetch_began if kind is SourceKind.LOADER else 0.0
+        parts = take_apart(fetch.batch)
+        if not pass_.fetched or kind is not SourceKind.LOADER:
+            self._look_for_device(parts.leaves.values())
+        stored = self._intake.store(fetch, parts, wait)
+        try:
+            repaired = None if kind is SourceKind.INPUTS else self._screening.admit(fetch, parts.leaves)
+        except BadBatchError:
+            if kind is SourceKind.LOADER:  # it is the evidence
+                self._refused = fetch
+                self._tracker.add_refused(fetch)
+            raise
+        if repaired:
+            self._window.release(stored)
+            fetch.batch, fetch.indices = repaired
+            fetch.payload = fetch.built_with = pass_.payload.rng = None
+            self._intake.store(fetch, take_apart(fetch.batch), wait)
+
+    def fetch_failed(self, fetch: Fetch, error: Exception) -> None:
+        self._failed_fetch = Fetch(
+            fetch.pass_, None, fetch.indices, built_with=fetch.built_with or fetch.pass_.payload.rng
         )
-        record.optimizer_step = self._next_update() if pass_.source.trains else None
-        fetch.payload.number = self.spool.add_fetch(record)
-        if self._window.bytes > self.spool.budget and len(self._binder.pending) > 1:
-            self._binder.drop(self._binder.pending[:1])
 
-    def _keep_rng(self) -> int | None:
-        return self.spool.rng.number_of(rng.read(self.device.rng_state()))
+    def delivered(self, fetch: Fetch) -> None:
+        stored, pass_, tracker = fetch.payload, fetch.pass_, self._tracker
+        epoch = pass_.epoch if pass_.source.kind is SourceKind.LOADER else self._last_epoch
+        stored.record |= {
+            "rng": self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
+            "in_order": pass_.in_order or pass_.held,
+            "epoch": epoch if tracker.epoch is None else tracker.epoch,
+            "optimizer_step": tracker.updates + 1 if tracker.updates and pass_.source.trains else None,
+        }
+        ring = self.spool.fetches
+        while not ring.put(ring.last + 1, pack(stored.record)):
+            stored.fields.pop()  # statistics give way; the rest of a record always fits
+        stored.number = ring.last
+        if self._window.bytes > self.spool.budget and len(tracker.binder.pending) > 1:
+            tracker.binder.drop(tracker.binder.pending[:1])
 
-    def _next_update(self) -> int | None:
-        """None until an optimizer has stepped: it may count from a checkpoint, or be none that lastgood sees."""
-        return self.tracker.updates + 1 if self.tracker.updates else None
+    def fetch_dropped(self, fetch: Fetch) -> None:
+        self._window.release(stored := fetch.payload)
+        if stored.followed:
+            self._screening.learning.forget(stored.followed)
+            stored.followed = None
 
-    def _epoch(self, counted: int | None) -> int | None:
-        return counted if self.tracker.epoch is None else self.tracker.epoch
+    def pass_ended(self, pass_: Pass) -> None:
+        ended = pass_.source.key, pass_.number
+        self.add_notice(Notice(kind="pass_ended", step=self._tracker.steps, ended_pass=ended))
 
     # Steps
 
-    def step_began(self, step: Step[Stored], inputs: Any) -> None:
-        self._restore_if_deleted()
+    def step_began(self, step: Step, inputs: Any) -> None:
+        if self.spool.is_deleted():
+            self._restore_spool()
         if self._device_generation != self._models.generation or step.pass_.bound == 1:
             self._device_generation = self._models.generation
-            self._device_of([*(weight.tensor for weight in self._models.weights()), *tensors_in(inputs)])
-        batches = [fetch.payload for fetch in step.fetches]
-        measures = self.measures = Measures(Entry(step.number, batches), self.device, self.spool.values.cells)
-        self._window.entries.append(measures.entry)
-        self._write_beginning(step)
-        if step.number == 1:
-            note_stage_inputs(self.spool.folder, inputs)
-        self.confirmer.catch_up()
-        self._arrivals.release_dropped()
-        self._window.trim(self.spool.budget - self._weights.bytes_held)
-        self._keep_weights(step.number)
-        for stored in batches:
+            self._look_for_device([*(weight.tensor for weight in self._models.weights()), *tensors_in(inputs)])
+        measures = self._measures = Measures(step.number, [], self.device, self.spool.values.cells)
+        numbers = []
+        for fetch in step.fetches:
+            stored: Stored = fetch.payload
+            measures.batches.append(stored)
+            numbers.append(stored.number)
             while stored.on_device:
                 measures.put_bounds(*stored.on_device.popitem())
-        if step.number <= 2 or measures.started > self._next_chores:
-            self.spool.describe(self.spool.identity.device, self._weights.sharded)
-            self._start_writer.update()
-        if measures.started > self._next_chores:
-            self._next_chores = measures.started + _CHORES_SECONDS
-            self.spool.look_after_relay(running=True)
-        self._meet_peers()
-        if self._dealings:
-            measures.earlier_updates = self.tracker.updates
-            self._dealings.step_began(measures)
+        self._window.steps.append(measures)
+        self._write_beginning(step, numbers[:_MAX_BATCHES_PER_STEP])
+        if self._health.waiting:
+            self._health.catch_up()
+        self._window.trim(self.spool.budget - self._weights.bytes_held)
+        self._weights.keep(step.number, self._health.last_good, self.device, self.spool.budget - self._intake.reserved)
+        if step.number <= 2 or measures.started > self._next_period:
+            self._do_periodic_work(step, inputs)
+        if self.spool.identity.world_size > 1:
+            self._monitor_collectives()
+        if self._peers:
+            self._peers.begin(measures)
 
-    def _meet_peers(self) -> None:
-        if self._dealings is None and self.spool.identity.world_size > 1 and torch.distributed.is_available():
-            self._dealings = Dealings(self.tracker, self.spool, taps=self.settings.tap)
-
-    def _write_beginning(self, step: Step[Stored]) -> None:
-        if step.pass_.source.kind == SourceKind.LOADER and (step.training or self._last_epoch is None):
-            self._last_epoch = step.pass_.epoch
-        if len(rates := self._models.rates()) > MAX_RATES:
-            warn_once("rates", f"recording the learning rates of the first {MAX_RATES} parameter groups only")
+    def _write_beginning(self, step: Step, fetches: list[int]) -> None:
+        pass_, tracker, episodes = step.pass_, self._tracker, self._health.episodes
+        if pass_.source.kind is SourceKind.LOADER and (step.training or self._last_epoch is None):
+            self._last_epoch = pass_.epoch
+        if len(rates := self._models.rates()) > layout.MAX_RATES:
+            warn_once("rates", f"recording the learning rates of the first {layout.MAX_RATES} parameter groups only")
         begun = StepBegun(
-            fetches=[fetch.payload.number for fetch in step.fetches[:_MAX_BATCHES_PER_STEP]],
-            rng=None if step.pass_.at_fetch else self._keep_rng(),
-            rates=self.spool.rates.number_of(rates[:MAX_RATES]),
+            fetches=fetches,
+            rng=None if pass_.at_fetch else self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
+            rates=self.spool.rates.number_of(rates[: layout.MAX_RATES]),
             first_rate=rates[0] if rates else None,
             time=time.time(),
-            epoch=self._epoch(self._last_epoch),
+            epoch=self._last_epoch if tracker.epoch is None else tracker.epoch,
             training=step.training,
-            optimizer_step=self._next_update() if step.training else None,
-            at_fetch=step.pass_.at_fetch,
-            episode=self.confirmer.health.episode_at(step.number),
+            # None until an optimizer has stepped: it may count from a checkpoint, or be none that lastgood sees.
+            optimizer_step=tracker.updates + 1 if tracker.updates and step.training else None,
+            at_fetch=pass_.at_fetch,
+            episode=episodes.frozen_at(step.number) if episodes.count else None,
         )
-        self.spool.steps.put(step.number, pack(begun))
+        self.spool.steps.put(step.number, pack(vars(begun)))
 
-    def _keep_weights(self, number: int, at_fault: bool = False) -> None:
+    def _do_periodic_work(self, step: Step, inputs: Any) -> None:
+        if step.number == 1:
+            note_stage_inputs(self.spool.folder, inputs)
+            self._screening.declare()
+        self.spool.describe(self.spool.identity.device, self._weights.sharded)
+        self._start_writer.update()
+        if self._measures.started > self._next_period:
+            self._next_period = self._measures.started + _PERIOD_SECONDS
+            self.spool.ensure_relay(running=True)
+
+    def _keep_weights_at_fault(self, step: Step) -> None:
         room = self.spool.budget - self._intake.reserved
-        self._weights.keep(number, self.confirmer.last_good, self.device, room, at_fault=at_fault)
+        self._weights.keep(step.number, self._health.last_good, self.device, room, at_fault=True)
 
-    def loss_known(self, step: Step[Stored]) -> None:
-        measures = self.measures
+    def tracked(self, name: str, tensor: Tensor) -> None:
+        if self._tracker.step and isinstance(tensor, Tensor):
+            self._measures.put_range(str(name), tensor)
+
+    def checked(self, condition: Tensor | bool, message: str) -> None:
+        self._measures.put_check(condition, ScriptCheck(str(message)[:300], frames.here()))
+
+    def backward_starting(self, gradients: Any) -> None:
+        if step := self._tracker.step:
+            self.loss_found(step)
+
+    def loss_found(self, step: Step) -> None:
+        measures = self._measures
         measures.forward_seconds = measures.forward_seconds or perf_counter() - measures.started
         if step.loss is not None:
             measures.put("loss", step.loss)
-        step.loss = None
 
-    def gradients_known(self, step: Step[Stored]) -> None:
-        measures, trained = self.measures, [] if torch_private.are_gradients_in_flight() else self._models.trained()
-        if (norm := gradient_norm(trained, measures.device)) is not None:
+    def backward_done(self) -> None:
+        if step := self._tracker.step:
+            self._owes_norm = self._gate.reads_gradients
+            if not self._owes_norm:
+                trained = [] if torch_private.are_gradients_in_flight() else self._models.trained()
+                self._note_gradients(step, gradient_norm(trained, self._measures.device))
+            else:
+                self._measures.flush()
+
+    def gate_read_gradients(self, norm: Tensor | float | None) -> None:
+        if self._owes_norm and self._tracker.step:
+            self._note_gradients(self._tracker.step, norm)
+
+    def _note_gradients(self, step: Step, norm: Tensor | float | None) -> None:
+        measures, self._owes_norm = self._measures, False
+        if norm is not None:
             measures.put("gradient_norm", norm)
         if step.scaler and (scale := torch_private.loss_scale(step.scaler())) is not None:
             measures.put("scale", scale)
-        if self._dealings:
-            self._dealings.note_sums(measures)
-        measures.flush()
-        if not measures.on_device and not step.optimized and self.confirmer.health.looks_faulty(measures.on_host):
-            self._keep_weights(step.number, at_fault=True)  # before the optimizer spreads the NaN
+        if self._peers:
+            self._peers.note_sums(measures)
+        if measures.on_device:
+            measures.flush()
+        elif measures.may_be_bad and not step.optimized and _is_non_finite(measures.on_host):
+            self._keep_weights_at_fault(step)  # before the optimizer spreads the NaN
 
-    def step_ended(self, step: Step[Stored]) -> None:
-        measures, spent = self.measures, boundary.seconds
+    def optimizer_stepping(self, optimizer: torch.optim.Optimizer) -> None:
+        self._state.sees_updates, step = True, self._tracker.step
+        if self._settings.on_fault == "record" and step and not step.optimized and self._measures.may_be_bad:
+            self._health.look_before_update(self._measures)
+
+    def scaler_stepping(self, scaler: Any, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer_stepping(optimizer)
+
+    def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._settings.on_fault == "record":
+            self._state.note_update(self._tracker.steps)
+
+    def step_ended(self, step: Step) -> None:
+        measures, spent = self._measures, self._tracker.seconds
+        if self._owes_norm:  # the update that the gate expected has not come
+            self._note_gradients(step, gradient_norm(self._models.trained(), measures.device))
         if step.loss is not None:
             measures.put("loss", step.loss)
+        if self._gate.of_step:
+            measures.put("guard", self._gate.of_step.code)
+            measures.gating = self._gate.of_step._replace(code=0.0)
         if self._screening.has_mended:
             measures.on_host["mended"], self._screening.has_mended = 1.0, False
-        if self._dealings:
-            measures.ends_update = step.optimized or not self.tracker.updates
-            self._dealings.step_ended(step, measures)
-        measures.flush()
+        if self._peers:
+            self._peers.end(step, measures)
+        if measures.on_device:
+            measures.flush()
         ended = StepEnded(
             seconds=perf_counter() - measures.started,
             forward=measures.forward_seconds,
@@ -306,79 +351,114 @@ class Recorder:
             own_shards=measures.exchanged.own_shards if measures.exchanged and self.spool.identity.sharded else 0,
         )
         self._hook_seconds = spent
-        self.spool.ends.put(step.number, pack(ended))
-        self.confirmer.post(measures)
-        for stored in measures.entry.batches:
+        self.spool.ends.put(step.number, pack(vars(ended)))
+        self._health.post(measures)
+        for stored in measures.batches:
             if stored.followed:
-                self._screening.conclude(stored.followed, self._models.generation)
+                self._screening.conclude(stored.followed)
                 stored.followed = None
+
+    # What the protector tells and asks
+
+    def gate_waited(self) -> None:
+        """Judges the earlier steps, which the gate's wait has shown while their state is still there."""
+        self._health.catch_up()
+
+    def update_passed(self) -> None:
+        self._state.note_update(self._tracker.steps)
+
+    def update_dropped(self, decision: Decision, update: int) -> None:
+        """Notes a dropped update. Once for each cause, it keeps this rank's shards for the culprit's replay."""
+        self._health.update_dropped(decision, update)
+        if decision.code not in self._causes_with_shards:
+            self._causes_with_shards.add(decision.code)
+            if shards := self._state.shards_for_peer(self._tracker.steps, self.spool.identity):
+                documents.write(self.spool.folder / layout.SHARDS, shards)
+
+    def gate_stopping(self, decision: Decision, since_update: int) -> None:
+        self._health.stopping(decision, since_update)
+
+    def take_fault(self) -> int:
+        return self._health.take_fault()
 
     # Endings
 
-    def _failed(self, error: BaseException) -> None:
-        described, step = describe_error(error), self.tracker.step
-        is_open_to_replay = is_plain(described) and self.settings.replay and not self._stopped
-        is_unbuilt = is_open_to_replay and described.in_loader and self._arrivals.keep_unbuilt()
-        described.before_forward = is_unbuilt or (
-            not self._stopped and self._arrivals.came_before_forward(error, described)
-        )
-        fetch = self._binder.pending[-1] if described.before_forward else step.fetches[0] if step else None
-        is_on_record = is_open_to_replay and is_unbuilt == described.in_loader
-        if is_on_record and fetch and is_worth_a_replay(described, fetch.pass_.source.ended_steps):
-            described.family = Family.HOST_ERROR
-        if described.family == Family.UNUSED_PARAMETERS and self._dealings:
-            described.unused = self._dealings.unused_parameters(error)
-        if not described.on_device:
-            self._restore_if_deleted()
+    def failed(self, error: BaseException) -> None:
+        if self.spool.ending.error:
+            return
+        described, step = describe_error(error), self._tracker.step
+        if not self._is_stopped:
+            self._place(described, error)
+        if described.family == Family.UNUSED_PARAMETERS and self._peers:
+            described.unused = self._peers.unused_parameters(error)
+        if not (described.on_device or self._is_stopped) and self.spool.is_deleted():
+            self._restore_spool()
         self.spool.ending.note(described)
         if described.on_device:
-            self._stopped = True
-            boundary.stop()
-        elif step and not self._stopped and not step.optimized and described.family:
-            self._keep_weights(step.number, at_fault=True)
+            self._is_stopped = True
+            self._tracker.stop()
+        elif step and not self._is_stopped and not step.optimized and described.family:
+            self._keep_weights_at_fault(step)
 
-    def _exiting(self) -> None:
-        self._restore_if_deleted()
+    def _place(self, described: ErrorReport, error: BaseException) -> None:
+        tracker, may_replay = self._tracker, self._settings.replay and is_plain(described)
+        is_unbuilt = may_replay and described.in_loader and self._keep_unbuilt()
+        is_refused = tracker.binder.pending[-1:] == [self._refused]
+        described.before_forward = is_unbuilt or endings.came_before_forward(described, error, tracker, is_refused)
+        if may_replay and is_unbuilt == described.in_loader and endings.may_be_data(described, tracker):
+            described.family = Family.HOST_ERROR
+
+    def _keep_unbuilt(self) -> bool:
+        """Records what was to go into the batch whose loader raised. False if it could not be fetched again."""
+        if (fetch := self._failed_fetch) is None or (fetch.pass_.has_indices and fetch.indices is None):
+            return False
+        self._intake.store(fetch, take_apart(None), 0.0).record["unbuilt"] = True
+        self._tracker.add_refused(fetch)
+        return True
+
+    def exiting(self) -> None:
+        if not self._is_stopped and self.spool.is_deleted():
+            self._restore_spool()
         self.spool.ending.note(exited=True)
-        if self._stopped:
+        if self._is_stopped:
             return
         self._screening.learning.stop()
-        error, step = self.spool.ending.error, self.tracker.step
-        gave_up = error and error.family == Family.HOST_ERROR and step and self.measures.has("loss")  # maybe at a NaN
+        error, step = self.spool.ending.error, self._tracker.step
+        gave_up = error and error.family == Family.HOST_ERROR and step and self._measures.has("loss")  # maybe at a NaN
         if not (error and error.family) or gave_up or (step and step.backwards):
-            self.tracker.end_step()
-        self.confirmer.wait_at_exit()
-        self.spool.look_after_relay()
+            self._tracker.end_step("exit")
+        self._health.wait_at_exit()
+        self.spool.ensure_relay()
 
-    def _cell_ended(self, error: BaseException | None) -> None:
-        """To the relay the rank ends here. The next cell that trains gets a spool of its own."""
-        if error and not self._stopped:
-            self.tracker.giving_up(error)
-        if error and not self.spool.ending.error:
-            self._failed(error)
-        self._exiting()
-        noted = self.spool.ending.error
-        cells.ran.has_fault = bool(self.confirmer.health.episodes or (noted and (noted.family or noted.on_device)))
-        is_quiet = self.confirmer.has_caught_up and not (self.tracker.step or self._binder.pending)
+    def cell_ended(self, error: BaseException | None) -> None:
+        """Ends the rank as far as the relay can tell. The next cell that trains gets a spool of its own."""
+        if error:
+            self.failed(error)
+        self.exiting()
+        noted, tracker = self.spool.ending.error, self._tracker
+        cells.ran.has_fault = bool(self._health.episodes.count or (noted and (noted.family or noted.on_device)))
+        is_quiet = not (self._is_stopped or self._health.waiting or tracker.step or tracker.binder.pending)
         self.spool.leave()
-        self.tracker.start_over()
-        self.is_open, self.device, self._device_generation = False, devices.CpuDevice(), -1
-        self._last_epoch = self._dealings = None
-        collectives.observe(None)
-        if not self._stopped:  # else the device has failed, and freeing its memory would touch it
-            if is_quiet:
-                pages.release_all()
-            del self.spool, self._arrivals, self._intake, self._window, self._weights, self._screening, self.confirmer
+        tracker.start_over()
+        self._stop_monitoring()
+        tracker.replace(self, self._standby)
+        tracker.stopped = tuple(each for each in tracker.stopped if each is not self)
+        if is_quiet:
+            pages.release_all()
+        elif self._is_stopped:  # the device may have failed, and freeing its memory would touch it
+            pages.keep_forever(self)
+
+    def _stop_monitoring(self) -> None:
+        collectives.set_tap(None)
+        if self._peers:
+            self._tracker.replace(self._peers)
 
     def broke(self, error: Exception) -> None:
-        """Our own op may be the first to meet a failed device. That is the job's fault, not ours."""
-        self._stopped = True
-        collectives.observe(None)
-        described = describe_error(error)
-        if self.is_open and described.on_device:
-            self.spool.ending.note(described)
-            return
-        warn_once("broke", f"stopped recording; training goes on: {type(error).__name__}: {error}")
-        if self.is_open:
-            self.spool.mark_stopped(described.traceback)
-            self._screening.learning.stop()
+        """Stops recording. If our op was only the first to meet a failed device, that is noted as the job's fault."""
+        self._is_stopped, described = True, describe_error(error)
+        self._stop_monitoring()
+        if described.on_device:
+            return self.spool.ending.note(described)
+        _warn_stopped(error)
+        self.spool.mark_stopped(described.traceback)
+        self._screening.learning.stop()

@@ -1,5 +1,4 @@
-"""How lastgood sees a script. `registry` lists every patch; each turns a call into one of `events`.
+"""How lastgood sees a script. `registry` lists every patch, and each calls the step tracker through `boundary`.
 
-Events go through `boundary` to one listener: the recorder in a job, the player in a replay. A patch calls the
-original whatever the listener does.
+A patch calls the original whatever the tracker and its observers do.
 """

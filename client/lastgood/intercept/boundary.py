@@ -1,82 +1,80 @@
-"""The fail-open boundary: whatever goes wrong in a listener, training goes on after one warning."""
+"""The fail-open boundary: whatever goes wrong behind it, training goes on after one warning."""
 
 import contextlib
 import threading
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, TypeVar, get_args, overload
+from typing import Any, Concatenate
 
-from lastgood.errors import BadBatchError
-from lastgood.intercept.events import Event, ExitEvent, Listener, Opened, PassOpening, Replacement
-from lastgood.system import frames
-from lastgood.system.warnings import warn_once
-from lastgood.tensors import torch_private
-from lastgood.tensors.torch_private import never_compile
-
-Result = TypeVar("Result")
+from lastgood.steps.observer import Answer, Arguments, Observer
+from lastgood.steps.tracker import StepTracker
+from lastgood.tensors.torch_private import (
+    DisableTorchDispatch,
+    DisableTorchFunction,
+    dispatch_mode_count,
+    never_compile,
+    set_eval_frame,
+)
 
 
 class Boundary:
     def __init__(self) -> None:
-        self.seconds = 0.0
-        self.listen(None)
+        self.watch()
 
-    def listen(self, listener: Listener | None) -> None:
-        """Start afresh, as a forked child must: a thread that it lacks may hold the lock."""
-        self.listener = listener
-        self._stopped: Listener | None = None
+    def watch(self, *observers: Observer) -> StepTracker:
+        """Starts afresh, as a forked child must: a thread that it lacks may hold the lock."""
+        self.tracker = StepTracker()
+        self.tracker.set_observers(*observers)
+        self._is_fresh = True
         self._lock = threading.RLock()  # a prefetching thread may fetch while the training thread steps
-
-    def stop(self) -> None:
-        self.listener, self._stopped = None, self.listener or self._stopped
-
-    @overload
-    def emit(self, event: PassOpening) -> Opened | None: ...  # type: ignore[overload-overlap]
-
-    @overload
-    def emit(self, event: Event) -> Replacement | None: ...
+        return self.tracker
 
     @never_compile
-    def emit(self, event: Event) -> Opened | Replacement | None:
-        return None if (listener := self.listener) is None else self.run(listener.handle, event)
-
-    def emit_exit(self, event: ExitEvent) -> None:
-        """A listener that has stopped still hears how the process ends. Nothing that it does can change the exit."""
-        with contextlib.suppress(Exception):
-            if self._stopped:
-                self._stopped.handle(event)
-            else:
-                self.emit(event)
-
-    @never_compile
-    def run(self, function: Callable[..., Result], *arguments: Any) -> Result | None:
-        """Do a listener's work, unseen by torch.compile and by the script's own torch modes."""
-        if (listener := self.listener) is None:
+    def run(
+        self, work: Callable[Arguments, Answer], *args: Arguments.args, **kwargs: Arguments.kwargs
+    ) -> Answer | None:
+        """Does our work unseen by torch.compile and by the script's own torch modes. None if it was not done."""
+        if not (tracker := self.tracker).observers:
             return None
-        compiling = torch_private.set_eval_frame(None)
-        started = perf_counter()
+        compiling, started = set_eval_frame(None), perf_counter()
         try:
-            with self._lock, torch_private.DisableTorchFunction():
-                if not torch_private.dispatch_mode_count():  # a tensor subclass such as DTensor needs its own dispatch
-                    return function(*arguments)
-                with torch_private.DisableTorchDispatch():
-                    return function(*arguments)
-        except BadBatchError:
-            raise
+            with self._lock, DisableTorchFunction():
+                if self._is_fresh:
+                    self._is_fresh = False
+                    tracker.tell(Observer.first_call)
+                if not dispatch_mode_count():  # a tensor subclass such as DTensor needs its own dispatch
+                    return work(*args, **kwargs)
+                with DisableTorchDispatch():
+                    return work(*args, **kwargs)
         except Exception as error:
-            if frames.raised_by_signal_handler(error):  # it belongs to the script
-                raise
-            self.stop()
-            try:
-                listener.broke(error)
-            except Exception:
-                warn_once("broke", f"stopped recording; training goes on: {error!r}")
+            tracker.fail(error)
             return None
         finally:
-            self.seconds += perf_counter() - started
-            torch_private.set_eval_frame(compiling)
+            tracker.seconds += perf_counter() - started
+            set_eval_frame(compiling)
+
+    @never_compile
+    def tell(
+        self, event: Callable[Concatenate[Any, Arguments], Any], *args: Arguments.args, **_: Arguments.kwargs
+    ) -> Any:
+        """Passes on an event that the tracker itself has no use for."""
+        tell: Callable[..., Any] = self.tracker.tell
+        return self.run(tell, event, *args)
+
+    def tell_ending(self, event: Callable[..., None], *args: Any) -> None:
+        """Observers that have stopped hear this too. Nothing that any of them does can change how the process ends."""
+        for observer in (*self.tracker.stopped, *(self.tracker.observers if self._is_fresh else ())):
+            with contextlib.suppress(Exception):
+                getattr(observer, event.__name__)(*args)
+        with contextlib.suppress(Exception):
+            if not self._is_fresh:  # an ending is no first call
+                self.tell(event, *args)
+
+    def giving_up(self, error: BaseException | None) -> None:
+        """Tells the tracker that the script has raised, or asks for a failing exit."""
+        with contextlib.suppress(Exception):
+            if self.tracker.step:
+                self.run(self.tracker.giving_up, error)
 
 
 boundary = Boundary()
-for _event in get_args(Event):
-    never_compile(_event.__new__)  # events are made outside the boundary, also where compiled code has fallen back

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.events import CellEnded
+from lastgood.steps.observer import Observer
 from lastgood.system import frames
 from lastgood.system.warnings import warn_once
 
@@ -19,11 +19,11 @@ class _Cells:
         self.sources: list[str] = []  # in the order in which they ran; the last may be running
         self.shell: Any = None
         self.after_fault: Callable[[], None] = lambda: None
-        self.has_fault = False  # the listener says so as the cell ends
+        self.has_fault = False  # the recorder says so as the cell ends
 
     @property
     def are_the_program(self) -> bool:
-        """Starting the process again would not run them."""
+        """Whether the cells are all of the program, so that starting the process again would not run them."""
         return any(kind.__name__ in _KEEP_NO_COMMAND for kind in type(self.shell).__mro__)
 
     def watch(self, shell: Any) -> None:
@@ -49,7 +49,9 @@ class _Cells:
 
     def _ended(self, result: Any) -> None:
         self.has_fault = False
-        boundary.emit_exit(CellEnded(getattr(result, "error_in_exec", None)))
+        if error := getattr(result, "error_in_exec", None):
+            boundary.giving_up(error)
+        boundary.tell_ending(Observer.cell_ended, error)
         if self.has_fault:
             self.after_fault()
 

@@ -27,9 +27,11 @@ class Exchange(Enum):
     RECEIVE = auto()
 
 
-class Observer(Protocol):
+class Tap(Protocol):
     def exchanging(self, kind: Exchange, tensors: list[Tensor]) -> None:
         """What is about to be sent, or for RECEIVE, about to be filled."""
+
+    def broke(self, error: Exception) -> None: ...
 
 
 _OPS = {
@@ -42,19 +44,19 @@ _OPS = {
 }
 _OUTPUT_FIRST = (Exchange.REDUCE_SCATTER, Exchange.GATHER, Exchange.ALL_TO_ALL)
 
-_observer: Observer | None = None
+_tap: Tap | None = None
 
 
-def observe(observer: Observer | None) -> None:
-    global _observer
-    if observer:
+def set_tap(tap: Tap | None) -> None:
+    global _tap
+    if tap:
         _install()
-    _observer = observer
+    _tap = tap
 
 
 @functools.cache
 def _install() -> torch.library.Library:
-    """They stay for good: another thread may be inside one at any time."""
+    """Installs the kernels, for good: another thread may be inside one at any time."""
     library = torch.library.Library("c10d", "IMPL")
     for kind, names in _OPS.items():
         for name in filter(functools.partial(hasattr, torch.ops.c10d), names):
@@ -74,12 +76,15 @@ def _is_observable() -> bool:
     return may_be_watched() or torch_private.is_in_backward()
 
 
-def _show(observer: Observer, kind: Exchange, args: tuple[Any, ...]) -> None:
-    observer.exchanging(kind, _tensors(args[kind in _OUTPUT_FIRST]))
+def _show(tap: Tap, kind: Exchange, args: tuple[Any, ...]) -> None:
+    try:
+        tap.exchanging(kind, _tensors(args[kind in _OUTPUT_FIRST]))
+    except Exception as error:
+        tap.broke(error)
 
 
 @never_compile
 def _call(op: Any, kind: Exchange, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (observer := _observer) and _is_observable():
-        boundary.run(_show, observer, kind, args)
+    if (tap := _tap) and _is_observable():
+        boundary.run(_show, tap, kind, args)
     return torch_private.call_backend(op, keys, *args, **kwargs)

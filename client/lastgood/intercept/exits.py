@@ -6,19 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.events import Exiting, Failed, GivingUp
+from lastgood.steps.observer import Observer
 
 Function = Callable[..., Any]
 
 
 def _fail(error: BaseException | None) -> None:
-    boundary.emit_exit(GivingUp(error))
+    boundary.giving_up(error)
     if error is not None:
-        boundary.emit_exit(Failed(error))
+        boundary.tell_ending(Observer.failed, error)
 
 
 def _leaving(status: object) -> None:
-    """mp.spawn, Hydra and many scripts log the error themselves, then exit."""
+    """Treats a failing exit as the error in hand. mp.spawn, Hydra and many scripts log it themselves, then exit."""
     if status is not None and not (isinstance(status, int) and status == 0):
         _fail(sys.exc_info()[1])
 
@@ -53,7 +53,7 @@ def exit_now(original: Function) -> Function:
     @functools.wraps(original)
     def leave(status: int) -> None:
         _leaving(status)
-        boundary.emit_exit(Exiting())
+        boundary.tell_ending(Observer.exiting)
         original(status)
 
     return leave
@@ -75,4 +75,4 @@ def run_process(original: Function) -> Function:
 def at_exit() -> None:
     if (error := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):  # another excepthook took over
         _fail(error)
-    boundary.emit_exit(Exiting())
+    boundary.tell_ending(Observer.exiting)

@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lastgood.batches.refetch import loading
-from lastgood.intercept import events, suspension
+from lastgood.intercept import suspension
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.threads import is_watched_thread, watched
+from lastgood.steps.observer import Observer, StepPart
 from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.torch_private import (
     PLAIN_MODULE_CALL,
@@ -31,32 +32,38 @@ from lastgood.tensors.torch_private import (
 
 Function = Callable[..., Any]
 _FAILED = object()
-_ABOUT_STEPS = (events.StepMarked, events.Tracked, events.Checked)
-
 replicas: weakref.WeakSet[Any] = weakref.WeakSet()  # every DDP wrapper, even one that the script never calls
 
 
 @never_compile
-def _is_observable(part: events.StepPart = "forward") -> bool:
-    if boundary.listener is None or loading.is_active or is_symbolic() or not is_watched_thread(part == "backward"):
+def is_observable(part: StepPart = "forward") -> bool:
+    """Whether this call is the watched thread's, and really runs."""
+    if (
+        not boundary.tracker.observers
+        or loading.is_active
+        or is_symbolic()
+        or not is_watched_thread(part == "backward")
+    ):
         return False
+    if not torch.cuda.is_initialized():
+        return True
     if is_capturing():
-        boundary.emit(events.GraphCapturing(part))
+        boundary.run(boundary.tracker.graph_capturing, part)
         return False
     return not is_warming_up_graph()
 
 
 @never_compile
-def _call_again(call: Function, failed: events.ForwardFailed) -> Any:
-    """With other inputs, if the listener has any. The script is to see the first error or none."""
-    if other := boundary.emit(failed):
+def _call_again(call: Function, module: torch.nn.Module, error: Exception, is_inside_ddp: bool) -> Any:
+    """Calls the module with other inputs, if an observer has any. The script is to see the first error or none."""
+    if other := boundary.tell(Observer.forward_failed, module, error, is_inside_ddp):
         with contextlib.suppress(Exception):
-            return call(*other.value[0], **other.value[1])
+            return call(*other[0], **other[1])
     return _FAILED
 
 
 def replicated_forward(original: Function) -> Function:
-    """DDP's own forward pass talks to the other ranks, so only the model inside it can be called twice."""
+    """Wraps the model inside DDP. Only that can be called twice, since DDP itself talks to the other ranks."""
 
     @functools.wraps(original)
     @never_compile
@@ -66,8 +73,7 @@ def replicated_forward(original: Function) -> Function:
         try:
             return original(module, *args, **kwargs)
         except Exception as error:
-            failed = events.ForwardFailed(module, error, is_inside_ddp=True)
-            if (output := _call_again(functools.partial(original, module), failed)) is _FAILED:
+            if (output := _call_again(functools.partial(original, module), module, error, True)) is _FAILED:
                 raise
             return output
 
@@ -84,7 +90,7 @@ def _call_without_mode(call: Function, mode: suspension.Mode, /, *args: Any, **k
 
 
 def forward(original: Function) -> Function:
-    """Our frame takes the place of torch's outermost, so that a recursive module gets as deep as it does bare."""
+    """Wraps `Module.__call__`. It replaces torch's outer frame, so a recursive module gets as deep as it does bare."""
 
     @never_compile
     def call_of(module: torch.nn.Module) -> Function:
@@ -98,21 +104,20 @@ def forward(original: Function) -> Function:
         # Every layer passes here. Dynamo must not see the flag, and asking it is cheaper than `is_compiling`.
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        if watched.busy or is_compiling() or not _is_observable():
+        if watched.busy or is_compiling() or not is_observable():
             return call_of(self)(*args, **kwargs)
-        if replaced := boundary.emit(events.ForwardStarting(self, args, kwargs)):
-            args, kwargs = replaced.value["args"], replaced.value["kwargs"]
+        args, kwargs = boundary.run(boundary.tracker.forward_starting, self, (args, kwargs)) or (args, kwargs)
         watched.busy = True
         try:
             output = call_of(self)(*args, **kwargs)
         except Exception as error:
-            output = _call_again(call_of(self), events.ForwardFailed(self, error, is_inside_ddp=False))
+            output = _call_again(call_of(self), self, error, False)
             if output is _FAILED:
                 raise
         finally:
             watched.busy = False
         if not isinstance(output, Tensor) or is_loss_module(self):
-            boundary.emit(events.ForwardDone(self, output))
+            boundary.run(boundary.tracker.forward_done, output)
         return output
 
     return _wrapped_call_impl
@@ -127,7 +132,7 @@ def new_distribution(original: Function) -> Function:
         try:
             original(self, *args, **kwargs)
         except ValueError:
-            if not (_is_observable() and boundary.emit(events.DistributionRefused(self))):
+            if not (is_observable() and boundary.tell(Observer.distribution_refused, self)):
                 raise
             stop_validating(self)
 
@@ -138,15 +143,15 @@ def backward(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def run(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if is_compiling() or not _is_observable("backward") or watched.in_backward:
+        if is_compiling() or not is_observable("backward") or watched.in_backward:
             return original(tensors, *args, **kwargs)
-        boundary.emit(events.BackwardStarting(tensors, args[0] if args else kwargs.get("grad_tensors")))
+        boundary.run(boundary.tracker.backward_starting, tensors, args[0] if args else kwargs.get("grad_tensors"))
         was_busy, watched.busy, watched.in_backward = watched.busy, True, True  # checkpointing runs modules again
         try:
             original(tensors, *args, **kwargs)
         finally:
             watched.busy, watched.in_backward = was_busy, False
-        boundary.emit(events.BackwardDone())
+        boundary.run(boundary.tracker.backward_done)
 
     return run
 
@@ -165,7 +170,7 @@ def new_optimizer(original: Function) -> Function:
     def create(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         if not is_compiling():
-            boundary.emit(events.OptimizerCreated(self))
+            boundary.run(boundary.tracker.optimizer_created, self)
 
     return create
 
@@ -175,27 +180,29 @@ def optimizer_stepping(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
     if is_compiling():
         return None
     if watched.in_backward and is_in_backward():  # and not in another thread beside it
-        boundary.emit(events.OptimizerInBackward())
-    if watched.in_backward or not _is_observable("update"):
+        boundary.tell(Observer.optimizer_in_backward)
+    if watched.in_backward or not is_observable("update"):
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if (other := boundary.emit(events.OptimizerStepping(optimizer, closure if callable(closure) else None))) is None:
+    if not callable(closure):
+        return boundary.run(boundary.tracker.audience.optimizer_stepping, optimizer)
+    if (other := boundary.tell(Observer.closure_given, optimizer, closure)) is None:
         return None
-    return ((args[0], other.value, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": other.value})
+    return ((args[0], other, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": other})
 
 
 @never_compile
 def optimizer_stepped(optimizer: torch.optim.Optimizer, _args: Any, _kwargs: Any) -> None:
-    if not is_compiling() and _is_observable():
-        boundary.emit(events.OptimizerStepped(optimizer))
+    if not is_compiling() and is_observable():
+        boundary.run(boundary.tracker.optimizer_stepped, optimizer)
 
 
 def scale(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def scaled(self: Any, outputs: Any) -> Any:
-        if not is_compiling() and _is_observable():
-            boundary.emit(events.LossScaled(self, outputs))
+        if not is_compiling() and is_observable():
+            boundary.run(boundary.tracker.loss_scaled, self, outputs)
         return original(self, outputs)
 
     return scaled
@@ -205,8 +212,8 @@ def scaler_step(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        is_seen = not is_compiling() and self.is_enabled() and _is_observable()
-        if is_seen and boundary.emit(events.ScalerStepping(self, optimizer)):
+        is_seen = not is_compiling() and self.is_enabled() and is_observable()
+        if is_seen and boundary.tell(Observer.scaler_stepping, self, optimizer):
             return None
         return original(self, optimizer, *args, **kwargs)
 
@@ -217,8 +224,8 @@ def scaler_update(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def update(self: Any, new_scale: Any = None) -> Any:
-        kept = not is_compiling() and _is_observable() and boundary.emit(events.ScalerUpdating(self))
-        return original(self, kept.value if kept and new_scale is None else new_scale)
+        kept = boundary.tell(Observer.scaler_updating, self) if not is_compiling() and is_observable() else None
+        return original(self, kept if new_scale is None else new_scale)
 
     return update
 
@@ -228,13 +235,6 @@ def end_capture(original: Function) -> Function:
     @never_compile
     def end(*args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        boundary.emit(events.GraphCaptured())
+        boundary.tell(Observer.graph_captured)
 
     return end
-
-
-@never_compile
-def send_script_call(call: events.ScriptCall) -> events.Replacement | None:
-    if is_compiling() or (isinstance(call, _ABOUT_STEPS) and not _is_observable()):
-        return None
-    return boundary.emit(call)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -28,6 +29,14 @@ class Patch(NamedTuple):
             when_imported(self.target.partition(":")[0], self._put_in_place)
         else:
             self._put_in_place(None)
+
+    def apply_everywhere(self) -> None:
+        """Applies the patch, also in the modules that have imported the function by name."""
+        owner, name = self.find()
+        replacement = self.wrap(original := getattr(owner, name))
+        for module in list(sys.modules.values()):
+            if module is owner or (type(module) is ModuleType and vars(module).get(name) is original):
+                setattr(module, name, replacement)
 
     def _put_in_place(self, module: ModuleType | None) -> None:
         try:

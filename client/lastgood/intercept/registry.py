@@ -2,17 +2,16 @@
 
 import atexit
 import functools
+import importlib
 from importlib.util import find_spec
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from lastgood.intercept import cells, events, exits, loaders, model, seeds, sources, suspension, workers, wrappers
+from lastgood.intercept import cells, exits, model, seeds, sources, suspension
+from lastgood.intercept.loaders import accelerate, torch_data, torchdata, workers
 from lastgood.intercept.patch import Patch
 from lastgood.records.status import PatchStatus
 
-_LOADER = "torch.utils.data.dataloader:"
-_ACCELERATE = "accelerate.data_loader:"  # HF Trainer uses these too
-_STATEFUL_WORKERS = f"{workers.STATEFUL}:_StatefulMultiProcessingDataLoaderIter"
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 
 PATCHES = (
@@ -23,17 +22,9 @@ PATCHES = (
     Patch("torch.amp:GradScaler.scale", model.scale, "reads the unscaled loss"),
     Patch(f"{_SHARDED_SCALER}.scale", model.scale, "reads the unscaled loss", is_optional=True),
     Patch("torch:compile", suspension.compile_, "keeps limit learning out of compiled code"),
-    Patch(f"{_LOADER}DataLoader.__iter__", loaders.iterate, "opens a pass over a loader"),
-    Patch(f"{_LOADER}DataLoader._get_iterator", loaders.make_iterator, "does so for a subclass's own `__iter__`"),
-    Patch(f"{_LOADER}_BaseDataLoaderIter.__next__", loaders.advance, "sees each batch"),
-    Patch(
-        f"{_LOADER}_BaseDataLoaderIter._next_index", loaders.next_indices, "sees its indices, and applies a quarantine"
-    ),
-    Patch(f"{_LOADER}_MultiProcessingDataLoaderIter._process_data", loaders.receive, "takes a worker's notes off it"),
-    Patch(f"{_ACCELERATE}DataLoaderShard.__iter__", wrappers.fetches_ahead, "sees which batch is next", True),
-    Patch(f"{_ACCELERATE}DataLoaderDispatcher.__iter__", loaders.yields_batches, "sees each rank's slice", True),
-    Patch(f"{workers.STATEFUL}:StatefulDataLoader.__iter__", loaders.iterate, "opens a pass over a loader", True),
-    Patch(f"{_STATEFUL_WORKERS}._process_data", loaders.receive, "takes a worker's notes off a batch", True),
+    *torch_data.PATCHES,
+    *accelerate.PATCHES,
+    *torchdata.PATCHES,
     Patch("IPython.core.interactiveshell:InteractiveShell.__init__", cells.new_shell, "sees cells end", True),
     Patch("sys:excepthook", exits.excepthook, "sees the error that ends the script"),
     Patch("sys:exit", exits.exit_, "sees a failing exit"),
@@ -64,7 +55,7 @@ def install_gate() -> None:
 
 
 def install() -> None:
-    """Raises, with nothing changed, if torch lacks a target."""
+    """Applies the patches. Raises, with nothing changed, if torch lacks a target."""
     for patch in (*PATCHES, *workers.PATCHES):
         if not patch.is_optional:
             patch.find()
@@ -74,7 +65,7 @@ def install() -> None:
     register_optimizer_step_post_hook(model.optimizer_stepped)
     cells.watch_running_shell()
     atexit.register(exits.at_exit)
-    events.send_script_call = model.send_script_call
+    importlib.import_module("lastgood.intercept.script_calls")  # which the public calls look for
 
 
 def _status(patch: Patch) -> PatchStatus:
@@ -87,5 +78,5 @@ def _status(patch: Patch) -> PatchStatus:
 
 
 def survey() -> list[PatchStatus]:
-    """It imports the optional targets' modules, so it is not for a rank."""
+    """The status of every patch. It imports the optional targets' modules, so it is not for a rank."""
     return list(map(_status, (*PATCHES, *GATE_PATCHES, *workers.PATCHES, *seeds.PATCHES, *sources.PATCHES)))

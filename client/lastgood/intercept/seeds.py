@@ -96,7 +96,7 @@ def _first_state(exchange: Callable[[Any, Any], Any], module: ModuleType) -> Non
 
 
 def install(given: dict[str, list[Any]] | None = None) -> None:
-    """A replay passes what its job has `drawn`."""
+    """Starts to note the seeds that libraries draw. A replay passes what its job has `drawn`."""
     _given.update(given or {})
     for patch in PATCHES:
         patch.apply()

@@ -30,7 +30,7 @@ def keep(path: object) -> None:
 
 
 def _path_stats(original: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
-    """Every import of a source file asks this first, and none of the file's code runs below it."""
+    """Wraps the call that begins every import of a source file. None of the file's code runs below it."""
 
     @functools.wraps(original)
     def path_stats(loader: Any, path: str) -> Any:
@@ -44,7 +44,7 @@ PATCHES = (Patch("importlib.machinery:SourceFileLoader.path_stats", _path_stats,
 
 
 def pin() -> None:
-    """For a replay: from now on, Python shows each file's lines as they were imported, whatever becomes of it."""
+    """Makes Python show each file's lines as they were imported, whatever becomes of it. For a replay."""
     global _pins
     _pins = True
     install()

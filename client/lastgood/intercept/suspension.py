@@ -43,5 +43,5 @@ def compile_(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_torchs_own(function: Any) -> bool:
-    """Such as the `_call_impl` that `Module.compile` passes, which `needs_no_mode` covers."""
+    """Whether it is a function such as the `_call_impl` that `Module.compile` passes. `needs_no_mode` covers that."""
     return getattr(function, "__name__", "") == "_call_impl"

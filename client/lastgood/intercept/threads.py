@@ -4,7 +4,7 @@ import threading
 
 from lastgood.batches.sources import Pass
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.events import OtherThreadTrains, ThreadChanged
+from lastgood.system.warnings import warn_once
 from lastgood.tensors.torch_private import is_in_backward, never_compile
 
 
@@ -34,17 +34,18 @@ def is_watched_thread(trains: bool = False) -> bool:
 
 
 def _choose(trains: bool) -> bool:
-    """The first thread to run a model is watched. Until it trains, the main thread or one that trains replaces it."""
+    """Chooses the watched thread: the first to run a model. Until that trains, the main one or a trainer may."""
     before, current = watched.thread, threading.current_thread()
     has_claim = not watched.has_trained and not watched.busy and (trains or current is threading.main_thread())
     if before is None or before is current or has_claim or not before.is_alive():
         watched.thread = this_thread.thread = current
         watched.has_trained, this_thread.trains_unwatched = trains, False
         if before not in (None, current):
-            boundary.emit(ThreadChanged())
+            boundary.tracker.end_step("loader")
     elif trains and not this_thread.trains_unwatched:
         this_thread.trains_unwatched = True
-        boundary.emit(OtherThreadTrains(before.name))
+        warn_once("threads", f"several threads train at once, and only {before.name} is watched")
+        boundary.tracker.other_thread_trains()
     return watched.thread is current
 
 
@@ -53,6 +54,6 @@ def may_be_watched() -> bool:
 
 
 def forget_threads() -> None:
-    """In a forked child, which has only the thread that forked."""
+    """Starts afresh in a forked child, which has only the thread that forked."""
     watched.thread, this_thread.trains_unwatched = None, False
     watched.has_trained = watched.busy = watched.in_backward = False

@@ -66,7 +66,7 @@ def _has_children() -> bool:
 
 
 def _remove_shared_tensors(pids: set[int]) -> None:
-    """torch names them after their process, and leaves them behind when that is killed."""
+    """Removes the shared tensors that torch leaves behind when a process is killed."""
     prefixes = tuple(f"torch_{pid}_" for pid in pids)
     with contextlib.suppress(OSError):
         for name in os.listdir("/dev/shm"):

@@ -21,6 +21,6 @@ class DiskShare:
             resource.setrlimit(resource.RLIMIT_FSIZE, (self._largest_file, self._largest_file))
 
     def is_used_up(self) -> bool:
-        """In bytes or in files. Others' writes count too: the room is then wanted by somebody."""
+        """Whether half of the free bytes or files are gone. Others' writes count too: somebody wants the room."""
         pairs = (zip(_free(folder), before, strict=True) for folder, before in self._at_start.items())
         return any(now < before // 2 for pair in pairs for now, before in pair)

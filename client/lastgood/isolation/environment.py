@@ -13,7 +13,7 @@ _OFFLINE = {  # caches are used at once, and nothing waits to try again
 
 
 def without_network(env: dict[str, str]) -> dict[str, str]:
-    """It names the user too, who may be known only to a directory server."""
+    """The environment for a process without a network. It names the user, whom a directory server may have known."""
     direct = {name: value for name, value in env.items() if not name.lower().endswith("_proxy")}
     return {"USER": _user(env), **direct, **_OFFLINE}
 

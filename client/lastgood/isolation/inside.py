@@ -37,7 +37,7 @@ def enter() -> None:
 
 
 def _copying_if_refused(rename: Callable[..., None]) -> Callable[..., None]:
-    """Unprivileged overlays refuse to rename an existing folder, and split one disk into several mounts."""
+    """Wraps a rename so that it copies. Unprivileged overlays refuse to rename a folder, or across their mounts."""
 
     def rename_or_copy(src: Any, dst: Any, **folders: int | None) -> None:
         try:

@@ -18,7 +18,7 @@ _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 
 
 def version() -> int:
-    """0 where the kernel lacks Landlock or a container forbids it."""
+    """Landlock's version, or 0 where the kernel lacks it or a container forbids it."""
     try:
         return linux.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:
@@ -26,7 +26,7 @@ def version() -> int:
 
 
 def limit_writes(writable: list[str]) -> None:
-    """From now on, let this process and its children write only in `writable`, and to devices."""
+    """Lets this process and its children write only in `writable`, and to devices, from now on."""
     abi = version()
     changes = _WRITE_FILE | _MAKE_AND_REMOVE | _MOVE * (abi >= MOVES) | _TRUNCATE * (abi >= TRUNCATION)
     devices = dict.fromkeys(("/dev", "/proc"), changes & (_WRITE_FILE | _TRUNCATE))  # CUDA names its threads in /proc
@@ -34,7 +34,7 @@ def limit_writes(writable: list[str]) -> None:
 
 
 def limit_reach(*, network: bool) -> None:
-    """Keep signals inside, and without `network` Unix sockets too, as far as this kernel can."""
+    """Keeps signals inside, and without `network` Unix sockets too, as far as this kernel can."""
     if (abi := version()) >= SCOPES:
         scopes = _SCOPE_SIGNALS if network else _SCOPE_SIGNALS | _SCOPE_ABSTRACT_SOCKETS
         sockets = _REACH_NAMED_SOCKET * (abi >= NAMED_SOCKETS and not network)

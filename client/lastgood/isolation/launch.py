@@ -15,7 +15,7 @@ _REFUSAL = f"{_UNPROTECTED}; `--isolation redirect` accepts that risk"
 
 
 def start(request: SimpleNamespace, output: int | None, disk: DiskShare) -> tuple[int, str, list[str]]:
-    """Return the running command's process id, the mode, and notes for the user."""
+    """Starts the command. Returns its process id, the mode, and notes for the user."""
     for mode in ("overlay", "redirect") if request.mode == "auto" else (request.mode,):
         outlet, inlet = os.pipe()
         if (pid := os.fork()) == 0:
@@ -54,6 +54,9 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
         settings = {"mode": mode, "scratch": request.scratch, "exchange": request.exchange, "network": request.network}
         enter = _enter_overlay if mode == "overlay" else _enter_redirect
         notes = enter(request, env, settings, report)
+        if request.control is not None:
+            os.set_inheritable(request.control, True)
+            settings["forks"] = os.getpid(), request.control
         env[environment.SETTINGS] = json.dumps(settings)
         landlock.limit_reach(network=request.network)
         disk.limit_file_size()
@@ -102,7 +105,7 @@ def _enter_redirect(request: SimpleNamespace, env: dict[str, str], settings: dic
 
 
 def _limit_writes(writable: list[str], report: int) -> bool:
-    """False if the kernel offers no way to keep native code from the user's files."""
+    """Keeps native code from the user's files. Returns False if the kernel offers no way."""
     if abi := landlock.version():
         landlock.limit_writes(writable)
         if abi < landlock.TRUNCATION:
@@ -118,7 +121,7 @@ def _limit_writes(writable: list[str], report: int) -> bool:
 
 
 def _keep_signals_inside(report: int) -> None:
-    """In a mount namespace. A newer Landlock does it later, and more simply."""
+    """Hides other processes, from inside a mount namespace. A newer Landlock does it later, and more simply."""
     if landlock.version() < landlock.SCOPES:
         mounts.detach_from_host()
         linux.die_with_parent()
@@ -131,7 +134,7 @@ def _named_paths(command: list[str], env: dict[str, str]) -> list[str]:
 
 
 def _foreign_entry(folder: str) -> str | None:
-    """Something in `folder` that this user may change, but whose owner a user namespace could not name."""
+    """A path in `folder` that this user may change, but whose owner a user namespace could not name."""
     for name in os.listdir(folder)[:1000] if os.access(folder, os.R_OK) else []:
         path = os.path.join(folder, name)
         try:

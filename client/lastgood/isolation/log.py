@@ -15,7 +15,7 @@ class BoundedLog:
         os.set_blocking(self.outlet, False)
 
     def pump(self) -> bool:
-        """Copy some of what is waiting, and say whether there was any."""
+        """Copies some of what is waiting. Returns whether there was any."""
         try:
             data = os.read(self.outlet, 1 << 16)
         except BlockingIOError:
@@ -29,9 +29,16 @@ class BoundedLog:
             self._file.write(data)
         return bool(data)
 
-    def close(self) -> None:
-        os.close(self.inlet)
+    def drain(self) -> None:
         while self.pump():
             pass
+
+    def clear(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+
+    def close(self) -> None:
+        os.close(self.inlet)
+        self.drain()
         os.close(self.outlet)
         self._file.close()

@@ -41,7 +41,7 @@ def make_read_only(point: str) -> None:
 
 
 def limit_writes(writable: list[str]) -> None:
-    """Make all but `writable` and /proc read-only. Devices can still be written."""
+    """Makes all but `writable` and /proc read-only. Devices can still be written."""
     detach_from_host()
     spared = [os.path.realpath(folder) for folder in (*writable, "/proc") if os.path.isdir(folder)]
     for folder in spared[:-1]:

@@ -56,9 +56,10 @@ def _enter_as_user(flags: int) -> bool:
 
 
 def hide_other_processes(report: int) -> None:
-    """After `enter`: returns in a new process that cannot name any outside, if the kernel gives it a /proc to match.
+    """Enters a new pid namespace.
 
-    The caller's own process then closes `report`, waits, and ends in the same way as the new one.
+    After `enter`: returns in a new process that cannot name any outside, if the kernel gives it a /proc to match. The
+    caller's own process then closes `report`, waits, and ends in the same way as the new one.
     """
     if not _can_mount_proc():
         return
@@ -81,7 +82,7 @@ def hide_other_processes(report: int) -> None:
 
 
 def _can_mount_proc() -> bool:
-    """Not in a container that masks parts of its /proc. A new namespace cannot be left, so a fork tries it."""
+    """Whether /proc can be mounted, as a container may forbid. A namespace cannot be left, so a fork tries it."""
     if (probe := os.fork()) == 0:
         try:
             linux.call("unshare", _NEW_MOUNTS | _NEW_PIDS)

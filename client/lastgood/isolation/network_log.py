@@ -21,11 +21,11 @@ class NetworkLog:
         self._downloads.unlink(missing_ok=True)
 
     def downloads(self) -> list[str]:
-        """Those from which something was wanted. The script has not got it."""
+        """The hosts from which the script wanted something, and did not get it."""
         return _hosts_in(self._downloads)
 
     def connections(self) -> list[str]:
-        """Those of the downloads, or else those to which something was sent in vain."""
+        """The hosts of the downloads, or else those to which something was sent in vain."""
         return self.downloads() or _hosts_in(self._connections)
 
 

@@ -110,7 +110,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[[Function], Function]) -> Non
     setattr(owner, name, functools.wraps(original)(wrapper(original)))
 
 
-def _trust_the_sink(ssl: ModuleType) -> None:
+def _skip_certificates(ssl: ModuleType) -> None:
     """Clients check no certificate, since there is no server that they could reach."""
 
     def as_client(original: Function, side_at: int) -> Function:
@@ -146,7 +146,7 @@ def install(log: NetworkLog) -> None:
         _wrap(socket.socket, name, wrapper)
     for name in ("getaddrinfo", "gethostbyname"):
         _wrap(socket, name, _resolving)
-    when_imported("ssl", _trust_the_sink)
+    when_imported("ssl", _skip_certificates)
     when_imported(
         "http.client", lambda client: _wrap(client.HTTPConnection, "putrequest", functools.partial(_requesting, log))
     )

@@ -32,7 +32,7 @@ def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_ow
     The folders on the way to each of `likely_written` are therefore made in advance.
     """
     mounts.detach_from_host()
-    view = _View(scratch, [os.path.realpath(path) for path in likely_written], sees_all_owners)
+    view = _Mirror(scratch, [os.path.realpath(path) for path in likely_written], sees_all_owners)
     view.mirror("/")
     if not view.overlays:
         raise OSError(None, "the kernel refuses to mount an overlay")
@@ -46,7 +46,7 @@ def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_ow
     return [f"read-only in the replay, as no overlay could cover them: {', '.join(view.frozen[:3])}{more}"]
 
 
-class _View:
+class _Mirror:
     def __init__(self, scratch: str, likely_written: list[str], sees_all_owners: bool) -> None:
         self._sees_all_owners = sees_all_owners
         self._kinds = mounts.kinds()
@@ -62,7 +62,7 @@ class _View:
         self.frozen: list[str] = []
 
     def mirror(self, path: str) -> None:
-        """Show `path` and all below it at the same place under the new root."""
+        """Shows `path` and all below it at the same place under the new root."""
         nested = [point for point in self._kinds if is_below(point, path)]
         if path == "/proc":
             bind(path, self.root + path)

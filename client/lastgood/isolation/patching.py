@@ -14,7 +14,7 @@ _CLASS_HOLDERS = ("pathlib", "glob")
 
 
 class StandIn:
-    """Like a built-in function, and unlike a Python one, it does not become a method in a class."""
+    """A replacement for a built-in function. Like that, it does not become a method in a class."""
 
     def __init__(self, original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original, updated=())

@@ -38,53 +38,92 @@ class Outcome:
     """Where the isolation was weaker than usual, in words for the user."""
 
 
-def run_isolated(
-    command: Sequence[str],
-    *,
-    cwd: Path,
-    env: Mapping[str, str],
-    exchange: Path,
-    time_limit: float | None,
-    log: Path | None,
-    memory_limit: int | None = None,
-    network: bool = False,
-    mode: str = "auto",
-    on_tick: Callable[[], bool] | None = None,
-) -> Outcome:
-    """Run `command` so that only its writes to the folder `exchange` last.
+class Sandbox:
+    """Runs a command so that only its writes to the folder `exchange` last.
 
-    The end of its output goes to `log`; without one it shares the caller's terminal and gets Ctrl-C.
-    `memory_limit` is in bytes, for all its processes together. `on_tick` cancels by returning False.
     Its Python processes must call `inside.enter()` as they start, or redirect mode refuses their writes.
-    Raises OSError if the command cannot be started, or if `mode` is "auto" and the kernel cannot protect the files.
     """
-    if mode != "auto" and mode not in MODES:
-        raise ValueError(f"unknown isolation mode {mode!r}: choose auto, {' or '.join(MODES)}")
-    if not command:
-        raise ValueError("the command is empty")
-    if sys.platform != "linux":
-        raise OSError("a replay can be isolated on Linux only")
-    for purpose, folder in (("working", cwd), ("exchange", exchange)):
-        if not folder.is_dir():
-            raise FileNotFoundError(f"the {purpose} folder {folder} does not exist")
-    request = {
-        "command": list(command),
-        "cwd": str(cwd.resolve()),
-        "env": dict(env),
-        "exchange": str(exchange.resolve()),
-        "time_limit": time_limit,
-        "log": None if log is None else str(log.absolute()),
-        "memory_limit": memory_limit,
-        "network": network,
-        "mode": mode,
-        "caller": os.getpid(),
-        "scratch": os.path.join(os.path.realpath(tempfile.gettempdir()), f"lastgood-{os.urandom(6).hex()}"),
-    }
-    with _leaving_ctrl_c_to_the_command() if log is None else contextlib.nullcontext():
-        reply = _supervise(request, on_tick)
-    if "error" in reply:
-        raise OSError(reply["errno"], reply["error"])
-    return Outcome(**reply)
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        cwd: Path,
+        env: Mapping[str, str],
+        exchange: Path,
+        log: Path | None,
+        memory_limit: int | None = None,
+        network: bool = False,
+        mode: str = "auto",
+        may_fork: bool = False,
+    ) -> None:
+        """The end of its output goes to `log`; without one it shares the caller's terminal and gets Ctrl-C.
+
+        `memory_limit` is in bytes, for all its processes together. With `may_fork` it may call `forks.serve`.
+        """
+        if mode != "auto" and mode not in MODES:
+            raise ValueError(f"unknown isolation mode {mode!r}: choose auto, {' or '.join(MODES)}")
+        if not command:
+            raise ValueError("the command is empty")
+        if sys.platform != "linux":
+            raise OSError("a replay can be isolated on Linux only")
+        for purpose, folder in (("working", cwd), ("exchange", exchange)):
+            if not folder.is_dir():
+                raise FileNotFoundError(f"the {purpose} folder {folder} does not exist")
+        self._request: dict[str, Any] = {
+            "command": list(command),
+            "cwd": str(cwd.resolve()),
+            "env": dict(env),
+            "exchange": str(exchange.resolve()),
+            "log": None if log is None else str(log.absolute()),
+            "memory_limit": memory_limit,
+            "network": network,
+            "mode": mode,
+            "may_fork": may_fork,
+            "caller": os.getpid(),
+            "scratch": os.path.join(os.path.realpath(tempfile.gettempdir()), f"lastgood-{os.urandom(6).hex()}"),
+        }
+        stream = None if log is None else subprocess.DEVNULL
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(PACKAGE_FOLDER), str(theirs.fileno())],
+                stdin=stream,
+                stdout=stream,
+                pass_fds=[theirs.fileno()],
+                start_new_session=log is not None,
+            )
+        self.can_run_again = False
+
+    def run(self, time_limit: float | None, on_tick: Callable[[], bool] | None = None) -> Outcome:
+        """Runs the command, or its next fork. `on_tick` cancels by returning False.
+
+        Raises OSError if the command cannot be started, or if in mode "auto" the kernel cannot protect the files.
+        """
+        with _leaving_ctrl_c_to_the_command() if self._request["log"] is None else contextlib.nullcontext():
+            self._channel.settimeout(None)
+            self._channel.sendall(json.dumps({**self._request, "time_limit": time_limit}).encode() + b"\n")
+            reply = _await_reply(self._channel, on_tick)
+        if not reply:
+            shutil.rmtree(self._request["scratch"], ignore_errors=True)
+            raise OSError(f"the replay's supervisor ended unexpectedly with code {self._supervisor.wait()}")
+        if "error" in (answer := json.loads(reply)):
+            raise OSError(answer["errno"], answer["error"])
+        self.can_run_again = answer.pop("stays")
+        return Outcome(**answer)
+
+    def close(self) -> None:
+        with self._channel:
+            _cancel(self._channel)
+            self._supervisor.wait()
+
+
+def run_isolated(
+    command: Sequence[str], *, time_limit: float | None, on_tick: Callable[[], bool] | None = None, **how: Any
+) -> Outcome:
+    """Runs a command once, in a `Sandbox` with these arguments."""
+    with contextlib.closing(Sandbox(command, **how)) as sandbox:
+        return sandbox.run(time_limit, on_tick)
 
 
 def probe(mode: str) -> Outcome:
@@ -94,56 +133,23 @@ def probe(mode: str) -> Outcome:
         return run_isolated(command, cwd=folder, env={}, exchange=folder, time_limit=10, log=folder / "log", mode=mode)
 
 
-def available_modes() -> list[str]:
-    """The modes that work here when they are asked for by name, best first."""
-    modes = []
-    for mode in MODES:
-        with contextlib.suppress(OSError):
-            modes += [mode] if probe(mode).exit_code == 0 else []
-    return modes
-
-
-def _supervise(request: dict[str, Any], on_tick: Callable[[], bool] | None) -> dict[str, Any]:
-    interactive = request["log"] is None
-    stream = None if interactive else subprocess.DEVNULL
-    ours, theirs = socket.socketpair()
-    with ours:
-        with theirs:
-            supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, str(PACKAGE_FOLDER), str(theirs.fileno())],
-                stdin=stream,
-                stdout=stream,
-                pass_fds=[theirs.fileno()],
-                start_new_session=not interactive,
-            )
-        try:
-            ours.sendall(json.dumps(request).encode() + b"\n")
-            reply = _await_reply(ours, on_tick)
-        finally:
-            _cancel(ours)
-            supervisor.wait()
-    if not reply:
-        shutil.rmtree(request["scratch"], ignore_errors=True)
-        raise OSError(f"the replay's supervisor ended unexpectedly with code {supervisor.returncode}")
-    return json.loads(reply)
-
-
 def _await_reply(channel: socket.socket, on_tick: Callable[[], bool] | None) -> bytes:
     channel.settimeout(TICK_SECONDS)
     reply = b""
-    while True:
+    while not reply.endswith(b"\n"):
         try:
             if not (data := channel.recv(65536)):
-                return reply
+                return b""
             reply += data
         except TimeoutError:
             if on_tick is not None and on_tick() is False:
                 on_tick = None
                 _cancel(channel)
+    return reply
 
 
 def _cancel(channel: socket.socket) -> None:
-    """To the supervisor this looks the same as the caller's death."""
+    """Ends the command. To the supervisor this looks the same as the caller's death."""
     with contextlib.suppress(OSError):
         channel.shutdown(socket.SHUT_WR)
 

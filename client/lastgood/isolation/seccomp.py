@@ -29,7 +29,7 @@ Instruction = tuple[int, int, int, int]  # the code, how many to skip if true an
 
 
 def forbid_network() -> None:
-    """No socket can be made that leaves this machine or reaches its ports. Raises OSError if it cannot be had."""
+    """Forbids sockets that leave this machine or reach its ports. Raises OSError if the kernel cannot."""
     _install(
         *_refusal(_IO_URING_SETUP, errno.ENOSYS),
         (_IF_EQUAL, 0, 4, _machine().socket),
@@ -55,7 +55,7 @@ def _refusal(number: int, error: int) -> list[Instruction]:
 
 
 def _install(*rules: Instruction) -> None:
-    """`rules` start with the call's number loaded. A call that gets past their end is allowed."""
+    """Installs a filter. `rules` start with the call's number loaded, and a call that passes them is allowed."""
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE),
         (_IF_EQUAL, 0, 2, _machine().audit_id),

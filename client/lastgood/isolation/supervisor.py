@@ -1,6 +1,8 @@
 """The process between the caller and the command: it enforces the limits and always cleans up."""
 
+import _socket
 import contextlib
+import functools
 import json
 import os
 import select
@@ -20,18 +22,27 @@ POLL_SECONDS = 0.05
 def main() -> None:
     channel = int(sys.argv[2])
     os.set_inheritable(channel, False)
-    with open(channel, "rb", closefd=False) as reader:
-        request = SimpleNamespace(**json.loads(reader.readline()))
     try:
-        reply = _run(request, channel)
+        if request := _receive(channel):
+            _send(channel, _run(request, channel))
     except OSError as error:
         text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror or str(error)
-        reply = {"errno": error.errno, "error": text}
-    with contextlib.suppress(OSError), open(channel, "wb") as writer:
-        writer.write(json.dumps(reply).encode())
+        _send(channel, {"errno": error.errno, "error": text})
+
+
+def _receive(channel: int) -> SimpleNamespace | None:
+    """The caller's next request. It sends one only after the answer to the last."""
+    with open(channel, "rb", closefd=False) as reader:
+        return SimpleNamespace(**json.loads(line)) if (line := reader.readline()) else None
+
+
+def _send(channel: int, reply: dict[str, Any]) -> None:
+    with contextlib.suppress(OSError), open(channel, "wb", closefd=False) as writer:
+        writer.write(json.dumps(reply).encode() + b"\n")
 
 
 def _run(request: SimpleNamespace, channel: int) -> dict[str, Any]:
+    """Returns the last answer, once all is cleaned up."""
     linux.adopt_orphans()
     signals = _signal_pipe()
     request.terminal_group = None
@@ -39,6 +50,8 @@ def _run(request: SimpleNamespace, channel: int) -> dict[str, Any]:
         # Leave the caller's process group, so that a signal to all of it still leaves someone to clean up.
         request.terminal_group = os.getpgrp()
         os.setpgid(0, 0)
+    control, theirs = (each.detach() for each in _socket.socketpair())
+    request.control = theirs if request.may_fork else None
     with contextlib.ExitStack() as cleanup:
         log = None if request.log is None else cleanup.enter_context(contextlib.closing(BoundedLog(request.log)))
         os.mkdir(request.scratch, 0o700)
@@ -46,8 +59,21 @@ def _run(request: SimpleNamespace, channel: int) -> dict[str, Any]:
         cleanup.callback(descendants.end_all)
         disk = DiskShare(request.scratch, request.exchange)
         pid, mode, notes = launch.start(request, None if log is None else log.inlet, disk)
-        ended_by, exit_code = _watch(request, pid, channel, signals, log, disk)
-    return {"exit_code": exit_code, "ended_by": ended_by, "mode": mode, "notes": notes}
+        watch = functools.partial(_watch, request, pid, (channel, control, signals), log, disk)
+        reply = {"mode": mode, "notes": notes}
+        while (ending := watch())[0] == "fork":
+            assert log
+            log.drain()
+            _send(channel, {**reply, "ended_by": "exit", "exit_code": ending[1], "stays": True})
+            request.time_limit = None
+            if (ending := watch())[0] != "cancelled" or not select.select([channel], [], [], 0)[0]:
+                break
+            if (again := _receive(channel)) is None:
+                break
+            request.time_limit = again.time_limit
+            log.clear()
+            os.write(control, b"\n")
+    return {**reply, "ended_by": ending[0], "exit_code": ending[1], "stays": False}
 
 
 def _signal_pipe() -> int:
@@ -60,16 +86,19 @@ def _signal_pipe() -> int:
 
 
 def _watch(
-    request: SimpleNamespace, pid: int, channel: int, signals: int, log: BoundedLog | None, disk: DiskShare
+    request: SimpleNamespace, pid: int, sources: tuple[int, int, int], log: BoundedLog | None, disk: DiskShare
 ) -> tuple[str, int | None]:
+    """Waits for the end of the command or of its "fork", or for a word from the caller, which cancels a run."""
     started = measured = time.monotonic()
-    sources = [channel, signals] if log is None else [channel, signals, log.outlet]
+    channel, control, signals = sources
     while True:
         if (exit_code := descendants.reap().get(pid)) is not None:
             return "exit", exit_code
-        ready = select.select(sources, [], [], POLL_SECONDS)[0]
+        ready = select.select([*sources, *([log.outlet] if log else [])], [], [], POLL_SECONDS)[0]
         if log is not None and log.outlet in ready:
             log.pump()
+        if control in ready:
+            return "fork", int(os.read(control, 64))
         told_to_stop = signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}
         # A fork of the caller can keep the channel open after the caller's death.
         if told_to_stop or channel in ready or os.getppid() != request.caller:
@@ -86,7 +115,7 @@ def _watch(
 
 
 def _remove_tree(folder: str) -> None:
-    """Like `shutil.rmtree`, but also through folders without permissions, which overlayfs leaves."""
+    """Removes a tree, also through the folders without permissions that overlayfs leaves."""
     with contextlib.suppress(OSError):
         os.chmod(folder, 0o700)
         for entry in list(os.scandir(folder)):

@@ -32,7 +32,7 @@ _HUB_WRITES = (
 
 
 def _local_store(uri: Any, scratch: str) -> Any:
-    """MLflow has no off switch. Its default store is local files, which isolation covers, but a server is not."""
+    """A local store in place of an MLflow server. MLflow has no off switch, and isolation covers local files."""
     is_server = str(uri).startswith("databricks") or ("://" in str(uri) and not str(uri).startswith(("file", "sqlite")))
     return f"file://{scratch}/mlruns" if is_server else uri
 

@@ -17,9 +17,6 @@ class TensorEntry:
     requires_grad: bool = omitted(False)
     device: str | None = omitted()
     left_out: str | None = omitted()  # why
-    # Only in the spool: the offset and size in the batch's file, or in the arena.
-    bytes: tuple[int, int] | None = omitted()
-    arena: tuple[int, int] | None = omitted()
 
 
 @dataclass(kw_only=True)
@@ -30,10 +27,6 @@ class BatchHeader:
     plain: bool | None = omitted()  # the structure alone can rebuild the batch
     lacks: str | None = omitted()
     masked: bool = omitted(False)  # some of its text was overwritten, to hide a secret
-    # Only in the spool.
-    rng: dict[str, tuple[int, int]] | None = omitted()
-    pickle: tuple[int, int] | None = omitted()
-    use: int | None = omitted()  # of a file that is written again and again
 
 
 @dataclass(kw_only=True)
@@ -71,7 +64,7 @@ class ShardsHeader(WeightsHeader):
 
 @dataclass(kw_only=True)
 class OptimizerHeader:
-    """Its `state_dict`, in parts like a batch's `structure`."""
+    """An optimizer's `state_dict`, in parts like a batch's `structure`."""
 
     number: int
     kind: str

@@ -47,7 +47,7 @@ class Finding:
 
 @dataclass(kw_only=True)
 class UnusedParameters:
-    """Those that DDP waited for in vain."""
+    """The parameters that DDP waited for in vain."""
 
     names: list[str]
     are_all: bool
@@ -111,7 +111,7 @@ class _Report(Reporter):
 
 @dataclass(kw_only=True)
 class NonFiniteReport(_Report):
-    """Also of a step that a guard has kept from asserting."""
+    """The report of a step that was not finite, or that a guard has kept from asserting."""
 
     kind: Literal["non_finite"] = "non_finite"
     what: NonFinite | None

@@ -46,7 +46,7 @@ class _Field(NamedTuple):
 
 
 class _MismatchError(Exception):
-    """Its arguments are the keys that lead to the value, outermost first."""
+    """A value of the wrong type. The arguments are the keys that lead to it, outermost first."""
 
 
 def _as_is(hint: Any) -> frozenset[type]:
@@ -73,7 +73,7 @@ def _fields(kind: Any) -> tuple[_Field, ...]:
 
 
 def to_json(value: Any) -> Any:
-    """Strict JSON of a record, or of any container of records."""
+    """The strict JSON of a record, or of any container of records."""
     return value if type(value) in _PLAIN else _writer(value.__class__)(value)
 
 
@@ -104,7 +104,7 @@ def _writer(kind: Any) -> Callable[[Any], Any]:
 
 
 def from_json(kind: type[Record], value: Any, what: str) -> Record:
-    """Raises LastgoodError, which names `what` and the key at fault. It ignores a later release's keys."""
+    """Reads a record, and ignores a later release's keys. Raises LastgoodError, naming `what` and the key."""
     try:
         return _reader(kind)(value)  # type: ignore[arg-type]
     except _MismatchError as error:

@@ -106,7 +106,7 @@ class Sample(SampleName):
 
 @dataclass(kw_only=True)
 class ShortBatch:
-    """Good samples fail too in a batch of this size."""
+    """A batch size at which good samples fail too."""
 
     size: int
     usual: int
@@ -184,6 +184,7 @@ class Findings:
 class Diagnosis(Findings):
     failure: Failure | None = omitted()  # a daemon of the first release cannot read a null here
     no_violation: bool = False  # no op that lastgood checks was given a bad value
+    good_batch_fails: bool = omitted(False)  # in the failing one's place, and in the same way
     trials: int | None = omitted()
     # The places where the script catches the op's error.
     tolerated: list[tuple[str | None, int | None]] = field(default_factory=list)

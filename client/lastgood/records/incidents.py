@@ -16,6 +16,7 @@ class ReplaySummary(ReplayRun):
     rank: int | None = None
     tried_ranks: list[int] = field(default_factory=list)
     trials: int | None = omitted()
+    total_seconds: float | None = omitted()  # of all replays and trials; `seconds` is the time to the verdict
     repro: str | None = None
     tolerated: list[tuple[str | None, int | None]] = field(default_factory=list)
 

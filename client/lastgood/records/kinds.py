@@ -138,7 +138,7 @@ class Method(Word):
 
     BY_PASSES = "passes"  # each earlier pass yields one good batch
     DIRECT = "direct"  # the recorded steps come in their loader's first pass
-    FULL = "full"  # the same, and other loaders run to their full length
+    FULL = "full"  # only in the bundles of earlier releases
     BY_STEPS = "steps"  # earlier passes run to their full length, so that step counters come out right
     RERUN = "rerun"  # nothing is fed: the script runs from its start
 

@@ -21,9 +21,9 @@ class Progress:
 
 @dataclass(kw_only=True)
 class ProcessResult:
-    """Saved as the process goes, since it may die without a word."""
+    """What a replayed process has done. It is saved as the process goes, since that may die without a word."""
 
-    started: bool = False  # a step has begun
+    started: float | None = None  # the time at which its first step began
     ran: list[int] = field(default_factory=list)  # the recorded steps that have ended
     done: bool = False  # all that the plan asks for
     script_ended: bool = False
@@ -62,7 +62,7 @@ class ScanResult(ProcessResult):
     unseen: list[str] = field(default_factory=list)  # loaders that the script built, and never used
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
 class Plan:
     bundle: str | None = None  # its folder; None for a scan before training
     steps: list[int] = field(default_factory=list)
@@ -74,9 +74,10 @@ class Plan:
     counts_overflow: bool = False  # a gradient that overflows under loss scaling is the fault, and not routine
     coasts: bool = False  # the steps that only move the script along leave out the model's work
     sees_checkpoints: bool = False  # the script may have resumed from what the job itself wrote
+    written_by_replays: list[tuple[float, float]] = field(default_factory=list)  # when earlier forks were training
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
 class Breakpoint:
     """What an earlier replay found, so that `--pdb` stops at the same fault."""
 
@@ -85,7 +86,7 @@ class Breakpoint:
     tolerated: list[Line]
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
 class ConfirmPlan(Plan):
     kind: Literal["confirm"] = "confirm"
     family: Family | None  # the job's
@@ -96,7 +97,7 @@ class ConfirmPlan(Plan):
     pdb: Breakpoint | None = None
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
 class TrialsPlan(Plan):
     kind: Literal["trials"] = "trials"
     failing_step: int
@@ -107,7 +108,15 @@ class TrialsPlan(Plan):
     resume: TrialsResult = field(default_factory=TrialsResult)
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
+class ReproPlan(Plan):
+    """A script that a fork runs in place of the rest of the job's."""
+
+    kind: Literal["repro"] = "repro"
+    script: str
+
+
+@dataclass(kw_only=True, frozen=True)
 class ScanPlan(Plan):
     kind: Literal["scan"] = "scan"
     draws: int

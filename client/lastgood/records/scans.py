@@ -9,8 +9,8 @@ from lastgood.records.limits import PublishedLimit
 
 
 @dataclass
-class Fault:
-    """Of a step on one batch."""
+class BatchFault:
+    """How a step on one batch has failed."""
 
     cause: str
     values: list[float]
@@ -50,12 +50,12 @@ class ScannedLoader:
 
 @dataclass(kw_only=True)
 class LoaderScan(ScannedLoader):
-    """With all that a later process needs to go on."""
+    """The scan of one loader, with all that a later process needs to go on."""
 
     samples: list[FailingSample] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     cursor: tuple[int, int] = (0, 0)  # the draw, and its next chunk
-    outcomes: list[Fault | None] = field(default_factory=list)  # of the steps on that chunk so far
+    outcomes: list[BatchFault | None] = field(default_factory=list)  # of the steps on that chunk so far
     incomplete: str | None = None  # why
     done: bool = False
     place: str | None = None  # where a step on the incident's own batch has failed; "" for a NaN

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 from time import time as now
-from typing import Literal
+from typing import Any, Literal
 
-from lastgood.records.batches import WeightEntry
+from lastgood.records.batches import Indices, TensorEntry, WeightEntry
 from lastgood.records.captures import ErrorReport, FaultReport
 from lastgood.records.codec import omitted
 from lastgood.records.drops import Drop
@@ -32,14 +32,35 @@ class StartedWith:
 
 
 @dataclass(kw_only=True)
+class SpooledTensor(TensorEntry):
+    size: int = 0
+    offset: int | None = None  # in its batch's file; None if it is left out, or on the device
+
+
+@dataclass(kw_only=True)
+class SpooledBatch:
+    """The header of a batch's file."""
+
+    tensors: bytes  # a packed list of SpooledTensor, which stays the same while the batches' shapes do
+    indices: Indices
+    rng: dict[str, bytes] | None
+    structure: Any = None
+    plain: bool | None = None
+    pickle: bytes | None = None
+    lacks: str | None = None
+    in_arena: dict[str, int] | None = None  # where the tensors that are on the device will land
+    use: int | None = None  # of a file that is written again and again
+
+
+@dataclass(kw_only=True)
 class FetchRecord(BatchOrigin):
     ordinal: int = 0
     earlier_batches: int = 0
     listing: str | None = None
     unbuilt: bool = False
-    file: str | None
-    wait: float
-    fields: list[FieldStatistics]
+    file: str | None = None
+    wait: float = 0.0
+    fields: list[FieldStatistics] = field(default_factory=list)
     # Known once the script has the batch.
     rng: int | None = None
     in_order: bool = False
@@ -54,7 +75,7 @@ class KeptBatches:
 
 @dataclass(kw_only=True)
 class StepBegun:
-    """`fetches`, `rng` and `rates` are numbers in those rings."""
+    """A step's record as it begins. `fetches`, `rng` and `rates` are numbers in those rings."""
 
     fetches: list[int]
     rng: int | None
@@ -144,7 +165,7 @@ class Pending:
 
 
 @dataclass(kw_only=True)
-class LastWords:
+class EndingNotes:
     error: ErrorReport | None = None
     exited: bool = False
     time: float | None = None

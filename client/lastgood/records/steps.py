@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from lastgood.records.codec import omitted
+from lastgood.records.faults import StepValues, judge
 
 MAX_FIELDS = 16  # of a batch, with statistics; every field is recorded
 MAX_NAME = 48
@@ -20,30 +21,23 @@ class FieldStatistics:
 
 
 @dataclass(kw_only=True)
-class StepStatistics:
+class StepStatistics(StepValues):
     step: int
     time: float = 0.0
     epoch: int | None = None
     training: bool = True
     confirmed: bool = False  # the device has finished it
-    loss: float | None = None
-    gradient_norm: float | None = None
-    loss_scale: float | None = None
     learning_rate: float | None = None
     step_seconds: float | None = None
     forward_seconds: float | None = None
     data_wait_seconds: float | None = None
     hook_seconds: float | None = None
     fields: list[FieldStatistics] = field(default_factory=list)
-    guarded: bool = omitted(False)  # it would have failed without `--on-fault`
-    sent_bad_shards: bool = omitted(False)  # its gradient was not finite, though the shard that it got back may be
     shared_update: int | None = omitted()  # its optimizer step, if all ranks must have the same gradient for it
 
     @property
     def is_faulty(self) -> bool:
-        """Under loss scaling, a gradient that overflows is routine."""
-        has_bad_gradient = is_non_finite(self.gradient_norm) and self.loss_scale is None
-        return self.guarded or self.sent_bad_shards or is_non_finite(self.loss) or has_bad_gradient
+        return judge(self) is not None
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from lastgood.records.kinds import Role
 
 @dataclass(kw_only=True)
 class Summary:
-    """Its family, verdict and origin are plain text, so that a later release's are listed too."""
+    """An incident in a list. Its family, verdict and origin are plain text, so a later release's are listed too."""
 
     id: str
     job: str = ""

@@ -40,7 +40,7 @@ def _is_secret_name(name: str) -> bool:
 
 
 def is_hook(name: str, value: str) -> bool:
-    """A webhook's address is all that it takes to post to it."""
+    """Whether the value is a webhook's address, which is all that it takes to post to it."""
     return "://" in value and bool(_HOOK_NAME.search(name))
 
 
@@ -49,7 +49,7 @@ def may_be_secret(name: str, value: str) -> bool:
 
 
 def reads_as_setting(name: str, value: str) -> bool:
-    """Such as `LABEL_KEY=labels` or `--warmup-pass 3`. No service hands out a key like that."""
+    """Whether it is like `LABEL_KEY=labels` or `--warmup-pass 3`. No service hands out a key like that."""
     if _SURE_NAME.search(name):
         return False
     is_count = len(value) <= 3 and value.isdecimal()

@@ -75,7 +75,7 @@ class Redactor:
         return name + match[2] + (self.text(value) if "=" in value and len(value) < 200 else value)
 
     def data(self, data: bytes) -> bytes:
-        """For a batch's pickle, or code that must still run: only certain secrets go, and lengths stay."""
+        """Hides only certain secrets, and keeps lengths. For a batch's pickle, or code that must still run."""
         if not self._enabled:
             return data
         for secret in map(os.fsencode, self._known):
@@ -83,7 +83,7 @@ class Redactor:
         return shapes.hide(data.decode("latin-1"), _filled).encode("latin-1")
 
     def structure(self, tree: Any, is_key: bool = False) -> Any:
-        """Like `data`, for a batch's JSON. The keys by which a script finds its fields are not taken for secrets."""
+        """Hides secrets in a batch's JSON, as `data` does. The keys of its fields are not taken for secrets."""
         if isinstance(tree, str) and self._enabled:
             for secret in () if is_key else self._known:
                 tree = tree.replace(secret, _filled(secret))
@@ -98,7 +98,7 @@ class Redactor:
         return tree | hidden
 
     def command(self, command: Sequence[str], keeps: Callable[[str], bool] = lambda _: False) -> list[str]:
-        """`keeps` is asked about each value that has a secret's name, but reads as a setting."""
+        """Hides a command's secrets. `keeps` is asked about each value with a secret's name that reads as a setting."""
         secrets = _secret_arguments(command) if self._enabled else {}
         shown = []
         for position, argument in enumerate(command):
@@ -111,7 +111,7 @@ class Redactor:
         return shown
 
     def document(self, value: Any) -> Any:
-        """Like `text`, for every text in a record or in JSON."""
+        """Hides the secrets in every text of a record or of JSON."""
         if isinstance(value, str) and not isinstance(value, Enum):
             return self.text(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -11,9 +11,9 @@ from lastgood.errors import LastgoodError
 from lastgood.records.batches import BatchHeader, TensorEntry
 from lastgood.records.codec import fields_of
 from lastgood.records.recording import BatchOrigin, RecordedBatch
-from lastgood.records.spool import FetchRecord
+from lastgood.records.spool import FetchRecord, SpooledBatch, SpooledTensor
 from lastgood.redaction.redactor import Redactor
-from lastgood.spool import batch_files, layout
+from lastgood.spool import batch_files, layout, packing
 
 # What a file raises that is not as it was written.
 DAMAGE = (LastgoodError, ValueError, ArithmeticError, RecursionError, struct.error)
@@ -28,7 +28,7 @@ def add_rng(writer: BundleWriter, name: str, states: dict[str, bytes] | None) ->
 
 
 def _arena_chunks(spool: Path, start: int, size: int) -> Iterator[bytes] | None:
-    """None unless the copy from the device has landed, and nothing newer has been given its place."""
+    """A tensor's bytes in the arena. None unless they have landed, and nothing newer has taken their place."""
     path = spool / layout.ARENA
     capacity = path.stat().st_size - layout.ARENA_HEADER
     with open(path, "rb") as file:
@@ -43,16 +43,22 @@ def _arena_chunks(spool: Path, start: int, size: int) -> Iterator[bytes] | None:
     return chunks()
 
 
-def _stored(spool: Path, file: BinaryIO, base: int, entries: list[TensorEntry]) -> Iterator[tensors.StoredTensor]:
-    """It takes the spool's offsets out of the entries."""
-    for entry in entries:
-        in_file, in_arena, entry.bytes, entry.arena = entry.bytes, entry.arena, None, None
-        described = entry.name, entry.dtype or "", entry.shape or []
-        if in_file:
-            yield tensors.StoredTensor(*described, in_file[1], tensors.file_range(file, base + in_file[0], in_file[1]))
-        elif in_arena and (landed := _arena_chunks(spool, *in_arena)):
-            yield tensors.StoredTensor(*described, in_arena[1], landed)
-        elif in_arena:
+def _stored(
+    spool: Path, file: BinaryIO, spooled: SpooledBatch, entries: list[SpooledTensor]
+) -> Iterator[tensors.StoredTensor]:
+    """The tensors that can be read. Each of the others gets a reason in its entry."""
+    for entry in (entry for entry in entries if not entry.left_out):
+        described, landing = (
+            (entry.name, entry.dtype or "", entry.shape or []),
+            (spooled.in_arena or {}).get(entry.name),
+        )
+        if entry.offset is not None:
+            yield tensors.StoredTensor(*described, entry.size, tensors.file_range(file, entry.offset, entry.size))
+        elif landing is None:
+            entry.left_out = "it could not be copied from the device without waiting"
+        elif landed := _arena_chunks(spool, landing, entry.size):
+            yield tensors.StoredTensor(*described, entry.size, landed)
+        else:
             entry.left_out = "the device failed before it was copied"
 
 
@@ -61,24 +67,24 @@ def _copy(
 ) -> tuple[BatchHeader, str | None]:
     """Returns the header, and the file of the RNG state that built the batch."""
     with open(spool / layout.BATCHES / batch_files.file_of(name), "rb", buffering=0) as file:
-        header, base = batch_files.read_header(file, name)
-
-        def section(span: tuple[int, int]) -> bytes:
-            return b"".join(tensors.file_range(file, base + span[0], span[1]))
-
-        writer.add(f"{path}.safetensors", tensors.stream(list(_stored(spool, file, base, header.tensors))))
-        if header.pickle:
-            shown = redactor.data(pickled := section(header.pickle))
-            header.masked = shown != pickled
-            writer.add(f"{path}.pickle", [shown])
-        states = {generator: section(span) for generator, span in (header.rng or {}).items()}
-        built_rng = add_rng(writer, path.removeprefix("batches/").replace("/", "-") + "-built", states)
+        spooled = batch_files.read_header(file, name)
+        if (entries := packing.unpack(list[SpooledTensor], spooled.tensors)) is None:
+            raise LastgoodError("its list of tensors is not whole")
+        writer.add(f"{path}.safetensors", tensors.stream(list(_stored(spool, file, spooled, entries))))
         batch_files.read_header(file, name)  # a live rank may have reused the file meanwhile
-    header.pickle = header.rng = header.use = None
-    structure = redactor.structure(header.structure)
-    header.structure, header.masked = structure, header.masked or structure != header.structure
+    structure, pickled = redactor.structure(spooled.structure), spooled.pickle and redactor.data(spooled.pickle)
+    if pickled:
+        writer.add(f"{path}.pickle", [pickled])
+    header = BatchHeader(
+        tensors=[TensorEntry(**fields_of(entry, TensorEntry)) for entry in entries],
+        indices=spooled.indices,
+        structure=structure,
+        plain=spooled.plain,
+        lacks=spooled.lacks,
+        masked=(structure, pickled) != (spooled.structure, spooled.pickle),
+    )
     writer.add_document(f"{path}.json", header)
-    return header, built_rng
+    return header, add_rng(writer, path.removeprefix("batches/").replace("/", "-") + "-built", spooled.rng)
 
 
 def add_batch(writer: BundleWriter, spool: Path, record: FetchRecord, path: str, redactor: Redactor) -> RecordedBatch:

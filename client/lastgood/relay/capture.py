@@ -71,7 +71,7 @@ class Sealer:
     def fill(
         self, writer: BundleWriter, spool: SpoolReader, report: FaultReport, earlier: Bundle | None, stale: bool
     ) -> Recording:
-        """`earlier` is the capture of the non-finite step that this fault follows from."""
+        """Writes a capture. `earlier` is that of the non-finite step that this fault follows from."""
         recording = Recording(
             **fields_of(self._identity, Launch), git=_git(self._identity.cwd), contents=self._settings.batch_contents
         )
@@ -119,7 +119,7 @@ class Sealer:
     def _add_steps(
         self, writer: BundleWriter, spool: SpoolReader, report: FaultReport, is_drop: bool
     ) -> list[RecordedStep]:
-        """A replay has no gate, so it gets no step after a dropped one."""
+        """Adds the recorded steps. A replay has no gate, so it gets no step after a dropped one."""
         present, skips = batch_files.names_in(spool.folder), self._settings.on_fault == "skip"
         newest, steps, last_used = report.step if is_drop else spool.steps.newest(), [], 0
         for number in range(newest, max(0, newest - _MAX_STEPS), -1):
@@ -241,7 +241,7 @@ def _sources(spool: SpoolReader, kept: list[FetchRecord]) -> dict[str, RecordedS
 
 
 def _prepend(writer: BundleWriter, earlier: Bundle, before: Recording, recording: Recording) -> None:
-    """Its steps, weights and last good batches replace what the ring has since been filled with."""
+    """Adds an earlier capture. Its steps, weights and last good batches replace what the ring has held since."""
     last = max((step.step for step in before.steps), default=0)
     for name in earlier.files:
         if not name.startswith("statistics/"):

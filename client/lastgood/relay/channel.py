@@ -43,7 +43,7 @@ def socket_path(address: str) -> Path | None:
 
 
 def short_path(path: Path) -> str:
-    """A socket's path has room for 107 bytes, and gRPC reads it as a URI. An open folder has a short, plain one."""
+    """A path to the socket that gRPC can use: at most 107 bytes, and plain. It may lead through an open folder."""
     if len(os.fsencode(path)) <= _MAX_SOCKET_PATH and not set(str(path)) & set("%?# ") and str(path).isascii():
         return str(path)
     if path.parent not in _folders:
@@ -72,7 +72,7 @@ def _is_plain(host: str, port: int) -> bool:
 
 
 def open_channel(address: str, settings: Settings) -> grpc.Channel:
-    """Any address but a Unix socket or loopback gets TLS, and the token never travels without it."""
+    """Opens a channel. Any address but a Unix socket or loopback gets TLS, without which no token travels."""
     options = [
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.enable_http_proxy", 0),

@@ -38,7 +38,7 @@ def needs_capture(ending: Ending) -> bool:
 
 
 def _last_step_beyond_doubt(ending: Ending, recent: list[StepStatistics]) -> int:
-    """A plain exception does not follow from a NaN that the job has since got over, by training well."""
+    """The last step that trained well. A plain exception does not follow from a NaN before it."""
     if not ending.error or ending.error.family != Family.HOST_ERROR:
         return 0
     well = [step.step for step in recent if step.confirmed and not step.is_faulty and step.gradient_norm is not None]
@@ -57,7 +57,7 @@ def step_at_fault(ending: Ending, recent: list[StepStatistics]) -> StepStatistic
 
 
 class FaultLog:
-    """It is saved in the spool, so a relay that replaces a killed one reports the same faults under the same ids."""
+    """A rank's faults. It is saved in the spool, so a new relay reports the same faults under the same ids."""
 
     def __init__(self, spool: Path, settings: Settings, variables: dict[str, str]) -> None:
         self._spool, self._settings, self._variables = spool, settings, variables
@@ -112,7 +112,7 @@ class FaultLog:
         return [report for report in self.reports.values() if report.kind == "non_finite"]
 
     def _reporter(self, identity: Identity, fault: str) -> Reporter:
-        """The id is saved before the capture is, so that a relay killed in between does not leave it twice."""
+        """Who reports a fault. Its id is saved first, so that a relay that is killed does not leave it twice."""
         if fault not in self._state.ids:
             self._state.ids[fault] = new_id(time.time())
             self.save()

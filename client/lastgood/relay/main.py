@@ -120,7 +120,7 @@ class Relay:
         while self._process.is_alive():
             self._look()
             self._look_for_stall()
-            self._obey()
+            self._follow_orders()
             self._warn_if_alone()
             self._process.wait(0.25)
         self._look()
@@ -133,7 +133,7 @@ class Relay:
         while self._faults.open_ids and not self._gives_up(time.monotonic() - died):
             self._link.has_orders.wait(0.1)
             self._link.has_orders.clear()
-            self._obey()
+            self._follow_orders()
         if self._replayer:
             self._replayer.cancelled = True
             self._replayer.join()
@@ -142,7 +142,7 @@ class Relay:
         self._reader.close()  # under a low open-file limit, removing the spool needs them
 
     def _hand_over_if_restored(self) -> None:
-        """The spool was deleted and the rank has made it again, in files that this process has not mapped."""
+        """Starts a new relay if the rank has made its deleted spool again, in files that this one has not mapped."""
         if _inode(self._spool / layout.RELAY_LOCK) != self._lock_inode and (self._spool / layout.IDENTITY).exists():
             self._faults.save()
             start_relay(self._spool)
@@ -168,7 +168,7 @@ class Relay:
             self._position = self._redactor.document(found)
 
     def _free_spool(self) -> None:
-        """A restarted rank needs the room. The small files stay, for a relay that may have to replace this one."""
+        """Frees the room, which a restarted rank needs. The small files stay, for a relay that may replace this one."""
         for name in (layout.BATCHES, layout.FREE):
             shutil.rmtree(self._spool / name, ignore_errors=True)
         for name in (layout.WEIGHTS, layout.ARENA):
@@ -192,7 +192,7 @@ class Relay:
             with contextlib.suppress(OSError):
                 documents.write(path, RelayWarning(message=message))
 
-    def _obey(self) -> None:
+    def _follow_orders(self) -> None:
         orders = self._link.orders
         self._faults.claim(dict(orders.incident_ids))
         for fault_id in orders.upload:
@@ -215,7 +215,7 @@ class Relay:
         self._upload(attachments, "ATTACHMENTS")
 
     def _upload(self, bundle: Bundle, purpose: str) -> None:
-        """On failure the order stands, and the upload is tried again."""
+        """Uploads a bundle. On failure the order stands, and it is tried again."""
         if stub := self._link.stub:
             try:
                 channel.upload(stub, bundle, purpose, self._faults.claims.get(bundle.id, ""))

@@ -18,17 +18,17 @@ _RANGE = ("min", "max", "non_finite")
 
 
 def wire_text(text: str) -> str:
-    """File names can hold lone surrogates, which protobuf refuses."""
+    """The text without lone surrogates, which file names can hold and protobuf refuses."""
     return text.encode(errors="replace").decode()
 
 
 def _message(kind: Any, values: dict[str, Any]) -> Any:
-    """Protobuf takes None for a field that is not set."""
+    """Builds a message. Protobuf takes None for a field that is not set."""
     return kind(**{name: wire_text(value) if isinstance(value, str) else value for name, value in values.items()})
 
 
 def step_messages(steps: Iterable[StepStatistics]) -> list[Any]:
-    """Without those that hold a number beyond protobuf's range."""
+    """The steps as messages, without any that holds a number beyond protobuf's range."""
     messages = []
     for step in steps:
         with contextlib.suppress(ValueError, OverflowError):

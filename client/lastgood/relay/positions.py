@@ -17,14 +17,14 @@ _WAITS |= {"/torch/distributed/": "collective", "/torch/nn/parallel/": "collecti
 
 
 def frames_in(stack: str) -> list[Frame]:
-    """From the innermost out, in a traceback or in what faulthandler wrote. Those of the tap are left out."""
+    """The frames in a traceback or in faulthandler's text, from the innermost out, without the tap's."""
     found = [(file, int(line), function) for file, line, function in _FRAME.findall(stack)]
     found = found[::-1] if "most recent call last" in stack else found
     return [frame for frame in found if not (frames.is_own(frame[0]) or frame[0].endswith("/torch/_ops.py"))]
 
 
 def wait_shown_by(stack: str) -> str | None:
-    """By the part of torch that it is in."""
+    """What a rank waits in, going by the part of torch that its stack is in."""
     for file, _, function in frames_in(stack)[:1]:
         if file.endswith("/torch/distributed/distributed_c10d.py") and not function.startswith("_"):
             return function
@@ -37,7 +37,7 @@ def stack_of(ending: Ending) -> str:
 
 
 def _newest_training_fetch(reader: SpoolReader) -> FetchRecord | None:
-    """Or the newest of any loader, if no optimizer has stepped."""
+    """The newest fetch that trains, or that of any loader if no optimizer has stepped."""
     newest = reader.fetches.newest()
     records = filter(None, map(reader.fetches.record, range(newest, max(0, newest - STEP_SLOTS), -1)))
     loaded = (record for record in records if record.kind == SourceKind.LOADER)

@@ -13,7 +13,7 @@ import psutil
 
 from lastgood.records.captures import Ending
 from lastgood.records.kinds import Exit
-from lastgood.records.spool import Identity, LastWords
+from lastgood.records.spool import EndingNotes, Identity
 from lastgood.spool import layout
 from lastgood.system import documents, processes
 
@@ -37,11 +37,12 @@ def _text(path: Path) -> str:
 
 
 def classify(
-    words: LastWords, fatal: str, terminated: str, killed_by_kernel: bool, status: int | None = None
+    words: EndingNotes, fatal: str, terminated: str, killed_by_kernel: bool, status: int | None = None
 ) -> Ending:
-    """From what the hook noted, what its signal handlers wrote, and the wait status if the relay saw it in time.
+    """How a rank has ended.
 
-    The status tells when the script has taken over the handlers, or native code has exited. No word means SIGKILL.
+    From what the hook noted, what its signal handlers wrote, and the wait status if the relay saw it in time. The
+    status tells when the script has taken over the handlers, or native code has exited. No word means SIGKILL.
     """
     if error := words.error:
         return Ending(how=Exit.INTERRUPTED if error.interrupted else Exit.ERROR, error=error)
@@ -101,7 +102,7 @@ class RankProcess:
         return not (launcher and processes.is_alive(*launcher)) and not processes.is_run_alive(self.identity.run)
 
     def ending(self) -> Ending:
-        words = documents.load(LastWords, self._spool / layout.ENDING) or LastWords()
+        words = documents.load(EndingNotes, self._spool / layout.ENDING) or EndingNotes()
         fatal, terminated = (_text(self._spool / name).strip() for name in (layout.FATAL_SIGNAL, layout.TERMINATED))
         ending = classify(words, fatal, terminated, _kernel_kills() != self._kernel_kills, self._status)
         return replace(ending, time=words.time or time.time())

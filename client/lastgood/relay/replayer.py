@@ -85,12 +85,14 @@ class Replayer(threading.Thread):
             surroundings=of_job.as_job_started(start, time.time(), of_job.edited_sources(start)),
         )
         family = Family(self.order.family) if self.order.family else None
-        plan = ConfirmPlan(family=family)
         if report.kind == "ending":
-            plan.error, plan.signal = report.ending.error, report.ending.signal
+            plan = ConfirmPlan(family=family, error=report.ending.error, signal=report.ending.signal)
         else:
-            plan.error = report.error
-        driver = Driver(self._capture, launcher, plan)
+            plan = ConfirmPlan(family=family, error=report.error)
+        with contextlib.closing(launcher):
+            self._drive(Driver(self._capture, launcher, plan), launcher)
+
+    def _drive(self, driver: Driver, launcher: Launcher) -> None:
         result = self._result = driver.confirm(rerun=self.order.rerun)
         if self.order.diagnose and verdict.is_jobs_fault(result):
 
@@ -101,7 +103,7 @@ class Replayer(threading.Thread):
             launcher.on_progress = tell_findings
             self._tell("running trials")
             result.diagnosis = driver.diagnose(result)
-            self._send_attachments(folder / exchange.ATTACHMENTS)
+            self._send_attachments(launcher.folder / exchange.ATTACHMENTS)
 
     def _send_attachments(self, folder: Path) -> None:
         if not folder.is_dir():

@@ -25,8 +25,8 @@ from lastgood.system import documents
 _LOCK = "salvage.lock"
 
 
-class _LongGone(RankProcess):
-    """Its pid may be another process's by now, so only the spool is asked."""
+class _DeadRank(RankProcess):
+    """A rank that died long ago. Its pid may be another process's by now, so only the spool is asked."""
 
     def __init__(self, spool: Path, identity: Identity, last_seen: float) -> None:
         super().__init__(spool, replace(identity, pid=-1, pid_started=None))
@@ -51,7 +51,7 @@ def _seal(spool: Path, identity: Identity, own_state_dir: Path) -> None:
     faults = FaultLog(spool, chosen, started_with.rank)
     faults.seal_frozen(identity)
     if not faults.has_ending:
-        faults.seal_ending(identity, _LongGone(spool, identity, last_seen), reader)
+        faults.seal_ending(identity, _DeadRank(spool, identity, last_seen), reader)
     for folder in filter(Path.exists, map(faults.folder, faults.open_ids)):
         (folder / state.CAPTURE_LEFT).touch()
         if (spool / cleanup.CANCELLED).exists():
@@ -59,7 +59,7 @@ def _seal(spool: Path, identity: Identity, own_state_dir: Path) -> None:
 
 
 def main(state_dir: str, *folders: str) -> None:
-    """The captures stay locked until all are sealed, so that one job's ranks make one incident."""
+    """Seals the spools. The captures stay locked until all are done, so that a job's ranks make one incident."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     os.umask(0o077)
     spools = sorted(map(Path, folders))

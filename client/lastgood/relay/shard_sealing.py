@@ -19,7 +19,7 @@ _MAX_WRITING_SECONDS = 250.0
 
 
 def _written(saved: SavedShards, rank: int) -> tuple[Bundle, ShardsHeader] | None:
-    """An earlier job may have had the same rendezvous port, and so the same folder."""
+    """A rank's shards, if they are this job's. An earlier one may have had the same port, and so the same folder."""
     with contextlib.suppress(OSError, LastgoodError):
         bundle = Bundle.open(shards.rank_folder(Path(saved.folder), rank))
         if (header := bundle.load(ShardsHeader, f"{shards.path_of(rank)}.json")).time >= saved.since:
@@ -28,7 +28,10 @@ def _written(saved: SavedShards, rank: int) -> tuple[Bundle, ShardsHeader] | Non
 
 
 def _wait_for_siblings(saved: SavedShards, needed: list[int], local_ranks: int) -> None:
-    """While gradients accumulate, they learn of a NaN only at the update. One whose shard is finite never does."""
+    """Waits for the other ranks' shards.
+
+    While gradients accumulate, they learn of a NaN only at the update. One whose shard is finite never does.
+    """
     arrived = saved.time + _SKEW_SECONDS + min(1.5 * saved.update_seconds, _MAX_UPDATE_SECONDS)
     node, deadline = Path(saved.folder), time.monotonic() + _MAX_WRITING_SECONDS
     while time.monotonic() < deadline:

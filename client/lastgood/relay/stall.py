@@ -22,7 +22,7 @@ _LONG_WORK = ("/torch/_dynamo/convert_frame", "/torch/_inductor/compile", "/trit
 _WRITING = ("/torch/serialization", "/torch/distributed/checkpoint/")
 
 
-class Reading(NamedTuple):
+class StackSample(NamedTuple):
     time: float
     stack: str
     cpu_seconds: float
@@ -32,8 +32,8 @@ class Reading(NamedTuple):
     is_inside_step: bool = False  # on a GPU
 
 
-def waits_in(before: Reading, after: Reading) -> str | None:
-    """Under NCCL a rank waits at any line that reads the GPU, so there its stack alone does not tell."""
+def waits_in(before: StackSample, after: StackSample) -> str | None:
+    """What a rank waits in. Under NCCL that can be any line that reads the GPU, so its stack alone does not tell."""
     if shown := positions.wait_shown_by(after.stack):
         return shown
     if before.stack != after.stack:
@@ -44,11 +44,11 @@ def waits_in(before: Reading, after: Reading) -> str | None:
     return "device" if after.has_unfinished_step or is_spinning_in_step else None
 
 
-def _uses_cpu(before: Reading, after: Reading) -> bool:
+def _uses_cpu(before: StackSample, after: StackSample) -> bool:
     return after.cpu_seconds - before.cpu_seconds > 0.1 * (after.time - before.time)
 
 
-def is_working(before: Reading, after: Reading) -> bool:
+def is_working(before: StackSample, after: StackSample) -> bool:
     """A rank that waits for NCCL spins on a whole core, so CPU time counts only while it waits for nothing."""
     if any(folder in reading.stack for folder in (*_LONG_WORK, *_WRITING) for reading in (before, after)):
         return True
@@ -57,13 +57,13 @@ def is_working(before: Reading, after: Reading) -> bool:
 
 
 def _catches(pid: int, number: int) -> bool:
-    """Python drops its handlers as it exits. Some sandboxes do not say."""
+    """Whether the process handles that signal. Python drops its handlers as it exits; some sandboxes do not say."""
     caught = re.search(r"^SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text(errors="replace"), re.MULTILINE)
     return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)
 
 
 class StallWatch:
-    """`stack` and `waits_in` are from the last look since the rank made progress, if there was one."""
+    """Notices that a rank stands still. `stack` and `waits_in` are from the last look since it made progress."""
 
     def __init__(self, reader: SpoolReader, pid: int, limit: float, on_gpu: bool) -> None:
         self.stalled, self.stack = False, ""
@@ -73,11 +73,11 @@ class StallWatch:
         self._progress: object = None
         self._since = time.monotonic()
         self._longest_pause = 0.0
-        self._reading: Reading | None = None
+        self._reading: StackSample | None = None
         self._idle_spells = 0
 
     def update(self, progress: object) -> None:
-        """`progress` is anything that changes with each step or fetch."""
+        """Looks at the rank. `progress` is anything that changes with each step or fetch."""
         now = time.monotonic()
         if progress != self._progress:
             if not self.stalled:
@@ -97,7 +97,7 @@ class StallWatch:
             self.stack, self.waits_in = after.stack, waits_in(before or after, after)
             self.stalled = self._idle_spells >= 2 or now - self._since > _EXCUSED_FOR * limit
 
-    def _take_reading(self) -> Reading | None:
+    def _take_reading(self) -> StackSample | None:
         try:
             rank = psutil.Process(self._pid)
             cpu, io = 0.0, 0
@@ -114,7 +114,7 @@ class StallWatch:
         ended = newest - (self._reader.ends.record(newest) is None)
         is_behind = self.on_gpu and ended > 0 and not self._reader.is_confirmed(ended)
         pending = documents.load(Pending, self._spool / layout.PENDING)
-        return Reading(now, stack, cpu, io, pending, is_behind, self.on_gpu and ended < newest)
+        return StackSample(now, stack, cpu, io, pending, is_behind, self.on_gpu and ended < newest)
 
     def _ask_for_collectives(self) -> None:
         with contextlib.suppress(OSError):  # a rank without peers does not listen

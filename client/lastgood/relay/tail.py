@@ -33,7 +33,7 @@ class Tail:
         return self._begun > self._pass_ended_at
 
     def steps(self, rank_is_dead: bool) -> list[Any]:
-        """Each step once, when the device has finished it or never will."""
+        """The new steps. Each comes once, when the device has finished it or never will."""
         numbers, found = list(self._reader.steps.after(self._step)), []
         for number in numbers[:_MAX_STEPS_PER_REPORT]:
             if not (rank_is_dead or self._reader.is_confirmed(number) or numbers[-1] - number > _GIVES_UP_AFTER):
@@ -58,7 +58,7 @@ class Tail:
         return found
 
     def limits(self) -> str:
-        """Whole JSON, with fewer limits if they would not fit in a report."""
+        """The limits as JSON, with fewer of them if they would not fit in a report."""
         known = documents.load(PublishedLimits, self._reader.folder / layout.LIMITS) or PublishedLimits()
         while len(text := documents.encode(known)) > _MAX_LIMITS_BYTES:
             known.limits, known.tolerated = known.limits[: len(known.limits) * 3 // 4], {}

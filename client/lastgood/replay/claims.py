@@ -53,7 +53,7 @@ def is_from_outside(found: Diagnosis) -> bool:
 
 
 def origin_from_rerun(found: Diagnosis, fails: bool | None, recording: Recording) -> None:
-    """`fails` says whether a rerun that never trains fails in the same step."""
+    """Decides the origin. `fails` says whether a rerun that never trains fails in the same step."""
     # Without a loader the data may depend on the weights, as a policy's do.
     same_batches = all(batch.kind == SourceKind.LOADER for step in recording.steps for batch in step.batches)
     if fails and is_from_outside(found) and any(step.good and step.training for step in recording.steps):

@@ -18,19 +18,22 @@ from lastgood.replay import claims, exchange, shard_files, verdict
 from lastgood.replay.launch import Launcher, Result, death_of
 from lastgood.system import documents
 
-_LADDER = (Method.BY_PASSES, Method.DIRECT, Method.FULL)
+_METHODS = (Method.BY_PASSES, Method.DIRECT)
 _MAX_TRIAL_PROCESSES = 40
 _MAX_REAL_SECONDS = 10.0  # of steps that only move the script along
 _COASTING_SECONDS = 0.003  # a step
 _BEST_LAST = (Verdict.NOT_REPLAYED, Verdict.DIFFERENT_FAILURE, Verdict.NOT_REPRODUCED, Verdict.REPRODUCED)
 
 
+def _seconds_before(recording: Recording) -> float:
+    """The time that the job took for the steps before the recorded ones, roughly."""
+    steps = recording.steps
+    return steps[0].step * statistics.median(step.seconds or 0 for step in steps) if steps else 0.0
+
+
 def must_coast(recording: Recording, method: Method | None) -> bool:
     """Whether the steps before the recorded ones would take too long with the model's work in them."""
-    if method != Method.BY_STEPS or not recording.steps:
-        return False
-    usual = statistics.median(step.seconds or 0 for step in recording.steps)
-    return recording.steps[0].step * usual > _MAX_REAL_SECONDS
+    return method == Method.BY_STEPS and _seconds_before(recording) > _MAX_REAL_SECONDS
 
 
 def _merit(found: ReplayResult) -> tuple[int, bool, bool]:
@@ -45,7 +48,7 @@ def _is_failed_command(error: ErrorReport | None) -> bool:
 
 
 def rank_variables(rank: Launch, started_with: Mapping[str, str]) -> dict[str, str]:
-    """Lightning's first process has none of them, and would start its peers again."""
+    """The launcher's variables that a rank lacks. Lightning's first process would else start its peers again."""
     if rank.world_size == 1 or rank.spawned or "LOCAL_RANK" in started_with:
         return {}
     local = started_with.get("SLURM_LOCALID") or started_with.get("OMPI_COMM_WORLD_LOCAL_RANK") or "0"
@@ -64,13 +67,13 @@ class Driver:
         self._plan = replace(plan, bundle=str(bundle.folder.absolute()), counts_overflow=overflows)
         self._notes: list[str] = []
         self._started = time.monotonic()
-        self._is_hopeless = False  # no other way of reaching the steps could do better
+        self._is_unreachable = False  # no other way of reaching the steps could do better
         if edited := sorted(map(os.path.basename, launcher.surroundings.sources)):
             self._note(f"the replay ran the job's own copy of {', '.join(edited[:3])}, which has changed since")
 
     @property
     def time_limit(self) -> float:
-        """The user's is for the whole replay. The usual one is for a process, in which each pass costs a step."""
+        """The user's limit for the whole replay, or else one for a process, in which each pass costs a step."""
         recording = self._recording
         steps = len(self._steps) + sum(source.passes for source in recording.sources.values())
         step_seconds = max((step.seconds or 0 for step in recording.steps), default=0)
@@ -99,8 +102,7 @@ class Driver:
         return scanner.finding().family
 
     def _confirm_once(self, method: Method, steps: list[int]) -> ConfirmResult:
-        self._plan.method, self._plan.steps = method, steps
-        self._plan.coasts = must_coast(self._recording, method)
+        self._plan = replace(self._plan, method=method, steps=steps, coasts=must_coast(self._recording, method))
         result = self._run(self._plan, ConfirmResult(), self.time_limit)
         if result.lacks and method != Method.RERUN:
             self._lacks = result.lacks
@@ -116,7 +118,7 @@ class Driver:
         may_go_on = result.ended_by != "cancelled" and not result.problem and self._seconds_left(1) > 0
         return not result.started and may_go_on
 
-    def _start_somehow(self, method: Method, steps: list[int]) -> ConfirmResult:
+    def _confirm_with_fallbacks(self, method: Method, steps: list[int]) -> ConfirmResult:
         """A script that does not get to its first step is given what it may lack, one thing after the other."""
         result, plan = self._confirm_once(method, steps), self._plan
         surroundings = self._launcher.surroundings
@@ -128,12 +130,12 @@ class Driver:
             surroundings.hidden = surroundings.hidden[0], time.time()  # the job may have been started again since
             result = self._confirm_once(method, steps)
         if self._is_stuck(result) and not plan.sees_checkpoints and (hidden := self._launcher.hidden_files()):
-            plan.sees_checkpoints = True
+            self._plan = replace(self._plan, sees_checkpoints=True)
             result = self._confirm_once(method, steps)
             if result.started:
                 self._note(f"the script needs {os.path.basename(hidden[-1])}, which was written while the job ran")
         if self._is_stuck(result) and self._recording.rank != 0 and not plan.as_rank_zero and not plan.pdb:
-            plan.as_rank_zero = True
+            self._plan = replace(self._plan, as_rank_zero=True)
             self._note("the script did not start as its own rank alone, so it ran as rank 0 of 1")
             result = self._confirm_once(method, steps)
         return result
@@ -148,7 +150,7 @@ class Driver:
         rerun &= self._plan.family != Family.HOST_ERROR  # it may be an ordinary bug, which is not worth the wait
         self._fetch_shards()
         try:
-            found = None if method == Method.RERUN else self._feed(steps, method, is_last_hope=rerun)
+            found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)
             if found is None or (rerun and (found.verdict == Verdict.NOT_REPRODUCED or found.stray)):
                 found = self._rerun(found)
         except OSError as error:
@@ -174,42 +176,44 @@ class Driver:
         """Whether a pass on other weights could be taken for a fix."""
         return not self._plan.is_jobs_code and self._bundle.incident.origin != Origin.DATA
 
-    def _feed(self, steps: list[int], known: Method | None, is_last_hope: bool) -> ReplayResult:
+    def _feed(self, steps: list[int], known: Method | None, is_last_rank: bool) -> ReplayResult:
         if not steps:
             return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="no step was recorded")
         if known == Method.BY_STEPS:
-            return self._climb((known,), steps)
-        found = self._climb(_LADDER, steps)
-        if known or not self._may_depend_on_count(found, is_last_hope):
+            return self._try_methods((known,), steps)
+        found = self._try_methods(_METHODS, steps)
+        if known or not self._may_depend_on_count(found, is_last_rank):
             return found
-        plan, notes = replace(self._plan), list(self._notes)
+        plan, notes = self._plan, list(self._notes)
         self._launcher.on_progress("running through the loop to the job's step count")
-        counted = self._climb((Method.BY_STEPS,), steps)
+        counted = self._try_methods((Method.BY_STEPS,), steps)
         if _merit(counted) > _merit(found):
             return counted
         self._plan, self._notes = plan, notes
         return found
 
-    def _may_depend_on_count(self, found: ReplayResult, is_last_hope: bool) -> bool:
-        """While other ranks are still to be tried, a long run through the loop needs a reason."""
-        if self._steps[0] <= 1 or self._is_hopeless or self._plan.pdb:
+    def _may_depend_on_count(self, found: ReplayResult, is_last_rank: bool) -> bool:
+        """Whether to run through the loop to the job's step count. A long run needs a reason."""
+        if self._steps[0] <= 1 or self._is_unreachable or self._plan.pdb:
             return False
         is_cheap = not must_coast(self._recording, Method.BY_STEPS)
         if found.verdict == Verdict.REPRODUCED:
             return is_cheap and (bool(found.differences) or found.method != Method.BY_PASSES)
-        return is_cheap or is_last_hope or bool(found.differences) or not self._plan.is_jobs_code
+        if self._plan.family == Family.HOST_ERROR and not found.differences and self._plan.is_jobs_code:
+            return _seconds_before(self._recording) < self._recording.startup_seconds / 4  # most are ordinary bugs
+        return is_cheap or is_last_rank or bool(found.differences) or not self._plan.is_jobs_code
 
-    def _climb(self, ladder: tuple[Method, ...], steps: list[int]) -> ReplayResult:
+    def _try_methods(self, methods: tuple[Method, ...], steps: list[int]) -> ReplayResult:
         remaining, different = list(steps), []
-        for method in ladder:
-            result = self._start_somehow(method, remaining)
+        for method in methods:
+            result = self._confirm_with_fallbacks(method, remaining)
             different += verdict.differences(result)
             if found := verdict.judge(result, self._plan, self._recording):
                 return replace(found, method=method, differences=different, losses=result.losses)
             remaining = [step for step in remaining if step not in result.ran]
-            self._is_hopeless = bool(result.problem) or result.ended_by == "cancelled"
-            if not remaining or not result.started or self._is_hopeless:
-                self._is_hopeless |= not result.started and not result.script_ended
+            self._is_unreachable = bool(result.problem) or result.ended_by == "cancelled"
+            if not remaining or not result.started or self._is_unreachable:
+                self._is_unreachable |= not result.started and not result.script_ended
                 break
         # A batch that was fetched but never trained on need not run for the steps before it to count.
         begun = [step.step for step in self._recording.steps if step.begun and step.step in steps]
@@ -219,7 +223,7 @@ class Driver:
             self._note(f"steps {', '.join(map(str, remaining))} could not be reached")
         return ReplayResult(
             verdict=Verdict.NOT_REPRODUCED,
-            method=ladder[0],
+            method=methods[0],
             reason=f"{len(steps) - len(remaining)} recorded steps ran and passed",
             differences=different,
             losses=result.losses,
@@ -229,7 +233,7 @@ class Driver:
 
     def _rerun(self, fed: ReplayResult | None) -> ReplayResult:
         self._launcher.on_progress("rerunning the script from its start")
-        plan, result = replace(self._plan), self._start_somehow(Method.RERUN, self._steps)
+        plan, result = self._plan, self._confirm_with_fallbacks(Method.RERUN, self._steps)
         found = verdict.judge(result, self._plan, self._recording)
         if found and (found.family or not fed):
             self._note("the recorded batches alone do not fail, so the script was rerun from its start")
@@ -251,25 +255,25 @@ class Driver:
         return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason, output=output, lacked_network=hosts)
 
     def diagnose(self, found: ReplayResult) -> Diagnosis:
-        """For a failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""
+        """Diagnoses the failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""
         assert found.step is not None and found.last_step is not None
         # In compiled code the error's line is not the op's.
         place = found.error.place if found.error and not found.error.compiled else None
+        steps = [step for step in self._plan.steps if step <= found.last_step or found.method == Method.RERUN]
         plan = TrialsPlan(
-            **fields_of(self._plan, Plan),
+            **fields_of(replace(self._plan, steps=steps), Plan),
             failing_step=found.step,
             last_step=found.last_step,
             by_non_finite=found.by_non_finite,
             error_line=(place.file, place.line) if place else None,
             error_type=found.error.type if found.error and not found.error.on_device else None,
         )
-        plan.steps = [step for step in plan.steps if step <= found.last_step or found.method == Method.RERUN]
         limit = self._launcher.settings.replay_time_limit or 3 * self.time_limit
         deadline, result = time.monotonic() + limit, TrialsResult()
         for _ in range(_MAX_TRIAL_PROCESSES):
-            plan.resume = before = replace(result, started=False, ran=[], script_ended=False, error=None)
+            before = replace(result, started=None, ran=[], script_ended=False, error=None)
             before.first_trials = [*before.first_trials, len(before.outcomes)] if before.fails_by else []
-            result = self._run(plan, before, max(1, deadline - time.monotonic()))
+            result = self._run(replace(plan, resume=before), before, max(1, deadline - time.monotonic()))
             stuck = (before.outcomes, before.fails_by) == (result.outcomes, result.fails_by)
             if result.done or stuck or result.ended_by != "exit" or result.problem:
                 break
@@ -287,7 +291,7 @@ class Driver:
         return replace(claims.admitted(diagnosis), trials=trials, repro=self._check_repro(diagnosis), notes=self._notes)
 
     def diagnosis_so_far(self) -> Diagnosis | None:
-        """While `diagnose` runs: the findings whose controls are in."""
+        """The findings whose controls are in, while `diagnose` runs."""
         result = documents.load(TrialsResult, self._launcher.folder / exchange.RESULT)
         if result is None or result.fails_by is None:
             return None
@@ -313,10 +317,13 @@ class Driver:
         operand = diagnosis.failure.operand if diagnosis.failure else None
         if not operand or not script.exists() or not self._launcher.goes_on():
             return None
-        if (seconds := self._seconds_left(self.time_limit)) <= 0:
-            return None
         self._launcher.on_progress("checking repro.py")
-        if (outcome := self._launcher.run_script(script, seconds)).ended_by == "time":
-            return None
-        raised = outcome.exit_code and verdict.is_same_family(operand.family, self._family_in_output())
-        return "works" if raised else "did not raise the error when it was tried"
+        for afresh in (False, True):  # a fork has the replay's stand-ins, which may be in its way
+            if (seconds := self._seconds_left(self.time_limit)) <= 0:
+                return None
+            outcome = self._launcher.run_script(script, seconds, afresh=afresh)
+            if outcome and outcome.ended_by != "exit":
+                return None
+            if outcome and outcome.exit_code and verdict.is_same_family(operand.family, self._family_in_output()):
+                return "works"
+        return "did not raise the error when it was tried"

@@ -1,54 +1,47 @@
-"""Sets up the replayed process, right after it has imported torch."""
+"""Sets up the replayed process: its stand-ins as soon as it has imported torch, and its player after its imports."""
 
+import functools
+import importlib
 import os
+import runpy
+import sys
+import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 from lastgood.bundle.manifest import Bundle
 from lastgood.intercept import registry
 from lastgood.intercept.boundary import boundary
-from lastgood.intercept.events import Listener
+from lastgood.isolation import forks
 from lastgood.records.codec import from_json
-from lastgood.records.replays import ConfirmPlan, ScanPlan, TrialsPlan
+from lastgood.records.replays import ConfirmPlan, ReproPlan, ScanPlan, TrialsPlan
 from lastgood.replay import exchange
+from lastgood.replay.diagnosis.debug import Debugger
+from lastgood.replay.diagnosis.diagnoser import Diagnoser
 from lastgood.replay.runtime.confirm import Confirm
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.scan.launchers import start_first_rank_only
+from lastgood.replay.scan.scanner import Scanner
 from lastgood.replay.standins import one_device, own_gpu, peers, pipelines, rank_zero, spawned
 from lastgood.replay.standins.gathers import gathers
+from lastgood.replay.surroundings import inside, later_files, script_imports
 from lastgood.system import documents, environment
-
-if TYPE_CHECKING:
-    from lastgood.replay.diagnosis.guard import Guard
+from lastgood.tensors import torch_private
 
 _NO_BUNDLE = Bundle(Path(), {"recording": {}, "files": {}})  # for a scan before training
-_ANY_PLAN: Any = ConfirmPlan | TrialsPlan | ScanPlan
+_ANY_PLAN: Any = ConfirmPlan | TrialsPlan | ScanPlan | ReproPlan
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # so that a library's `is_available()` does not start CUDA's driver
 
 
-def _listener(
-    plan: ConfirmPlan | TrialsPlan | ScanPlan, recorded: Recorded, folder: Path
-) -> "tuple[Listener, Guard | None]":
-    """Imports late, so that a plain replay loads little that the job did not."""
-    if isinstance(plan, ScanPlan):
-        from lastgood.replay.scan.scanner import Scanner
-
-        return (scanner := Scanner(plan, recorded, folder)), scanner.guard
-    if isinstance(plan, TrialsPlan):
-        from lastgood.replay.diagnosis.trials import Trials
-
-        return (trials := Trials(plan, recorded, folder)), trials.guard
-    if plan.pdb:
-        from lastgood.replay.diagnosis.debug import Debugger
-
-        return (debugger := Debugger(Confirm(plan, recorded, folder), plan.pdb)), debugger.guard
-    return Confirm(plan, recorded, folder), None
+def _read_plan(folder: Path) -> ConfirmPlan | TrialsPlan | ScanPlan | ReproPlan:
+    return from_json(_ANY_PLAN, documents.read(folder / exchange.PLAN), "the replay's plan")
 
 
 def start() -> None:
+    """Sets up what is the same for each plan that a fork of this process may get."""
     if environment.REPLAY_STARTED in os.environ:
         return  # a process that the script started
-    folder = Path(os.environ[environment.REPLAY])
-    plan = from_json(_ANY_PLAN, documents.read(folder / exchange.PLAN), "the replay's plan")
+    plan = _read_plan(folder := Path(os.environ[environment.REPLAY]))
     if plan.bundle:
         os.environ[environment.REPLAY_STARTED] = "1"
     else:
@@ -68,9 +61,43 @@ def start() -> None:
         rank_zero.watch_start_up()
     if rank.spawned:
         spawned.run_inline(*rank.spawned)
-    listener, guard = _listener(plan, recorded, folder)
     registry.install()
-    os.register_at_fork(after_in_child=lambda: boundary.listen(None))
-    boundary.listen(listener)
-    if guard:
-        guard.install()
+    if not forks.are_wanted():
+        return _play(recorded, folder)
+    os.environ.setdefault(_ASK_NVML, "1")
+    script_imports.when_done(functools.partial(_play_in_forks, recorded, folder))
+
+
+def _play_in_forks(recorded: Recorded, folder: Path) -> None:
+    importlib.import_module("torch._dynamo")  # the first optimizer would, which takes as long as torch itself
+    forks.serve(is_fit=torch_private.can_start_cuda)
+    inside.restore_sources()  # which the fork before may have changed, as the job did
+    _play(recorded, folder)
+
+
+def _play(recorded: Recorded, folder: Path) -> None:
+    if isinstance(plan := _read_plan(folder), ReproPlan):
+        _run_alone(plan.script)
+    later_files.also_hide(plan.written_by_replays)
+    if not isinstance(plan, ConfirmPlan) or plan.pdb or plan.coasts:
+        torch_private.disable_compiler()
+    tracker = boundary.watch()
+    player: Confirm | Diagnoser | Scanner
+    if isinstance(plan, ConfirmPlan):
+        player = Debugger(plan, recorded, folder) if plan.pdb else Confirm(plan, recorded, folder)
+    else:
+        player = Scanner(plan, recorded, folder) if isinstance(plan, ScanPlan) else Diagnoser(plan, recorded, folder)
+    tracker.set_observers(player)
+    os.register_at_fork(after_in_child=boundary.watch)
+    if isinstance(player, Debugger | Diagnoser | Scanner):
+        player.guard.install()
+
+
+def _run_alone(script: str) -> NoReturn:
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except BaseException:
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)
+    os._exit(0)

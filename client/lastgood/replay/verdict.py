@@ -51,7 +51,7 @@ def _other_error(plan: ConfirmPlan, error: ErrorReport) -> str | None:
 
 
 def _other_step(found: ReplayResult, plan: ConfirmPlan, recording: Recording) -> str | None:
-    """Code that runs after a step has ended still counts as that step's, so the last good step may fail."""
+    """Whether another step failed than in the job. Code after a step's end counts as that step's."""
     assert found.step is not None and found.last_step is not None
     if plan.method == Method.RERUN and recording.steps:
         first, last = recording.steps[0].step, recording.steps[-1].step

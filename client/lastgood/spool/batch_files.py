@@ -1,32 +1,32 @@
-"""One batch as one file: a packed header, then raw bytes. Ranks and loader workers both write them.
+"""One batch as one file: where its header starts, the tensors' bytes, and that header.
 
-Plain writes cannot raise SIGBUS on a full tmpfs. Large files are recycled, because giving their pages back
-to the kernel would cost the training thread more than the whole step's budget.
+Loader workers write theirs here, and a rank in a pool of its own. Large files are recycled, because giving their pages
+back to the kernel would cost the training thread more than the whole step's budget.
 """
 
 import contextlib
 import itertools
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from lastgood.errors import LastgoodError
-from lastgood.records.batches import BatchHeader
+from lastgood.records.spool import SpooledBatch
 from lastgood.spool import packing
 from lastgood.spool.layout import BATCHES, FREE
 from lastgood.system import documents
 
-Blob = bytes | memoryview
+HEADER_AT = struct.Struct("<Q")  # at the file's start; 0 while it is being written
 LARGE = 1 << 20
 _USE_MARK = "@"  # a batch in a file that is written again and again is named FILE@USE, and its header holds USE
-_MAX_BUFFERS_PER_CALL = 512
 _SPARE_FILES = 4
 _serial = itertools.count()
 
 
 def _claim_free_file(spool: str, path: str) -> None:
-    """A rename is atomic, so of several workers only one gets each file."""
+    """Takes a recycled file. A rename is atomic, so of several workers only one gets each."""
     names = os.listdir(f"{spool}/{FREE}")
     for name in names[_SPARE_FILES:]:
         with contextlib.suppress(FileNotFoundError):
@@ -37,28 +37,21 @@ def _claim_free_file(spool: str, path: str) -> None:
             return
 
 
-def write(spool: str, prefix: str, header: BatchHeader, blobs: Sequence[Blob]) -> tuple[str, int]:
-    """Return the batch's name and size. On OSError no file is left."""
+def write(spool: str, prefix: str, tensors: Iterable[tuple[int, memoryview]], end: int, header: bytes) -> str:
+    """Writes each tensor at its offset, and the header at `end`. Returns the name. On OSError no file is left."""
     name = f"{prefix}-{os.getpid()}-{next(_serial)}"
-    buffers: list[Blob] = [packing.pack(header), *blobs]
-    size = sum(map(len, buffers))
     path = f"{spool}/{BATCHES}/{name}"
-    if size >= LARGE:
-        _claim_free_file(spool, path)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+    _claim_free_file(spool, path)
     try:
-        if len(buffers) > _MAX_BUFFERS_PER_CALL or os.writev(descriptor, buffers) != size:
-            with open(descriptor, "wb", closefd=False) as file:
-                file.seek(0)
-                file.writelines(buffers)
-        if size >= LARGE:
-            os.ftruncate(descriptor, size)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            for offset, data in (*tensors, (end, memoryview(header)), (0, memoryview(HEADER_AT.pack(end)))):
+                file.seek(offset)
+                file.write(data)
+            file.truncate(end + len(header))
     except OSError:
-        os.unlink(path)
+        Path(path).unlink(missing_ok=True)
         raise
-    finally:
-        os.close(descriptor)
-    return name, size
+    return name
 
 
 def release(spool: str, name: str, *, recycle: bool) -> None:
@@ -76,24 +69,26 @@ def file_of(name: str) -> str:
     return os.path.basename(name.partition(_USE_MARK)[0])
 
 
-def _read_header(file: BinaryIO) -> BatchHeader:
-    head = file.read(packing.HEAD.size)
+def _read_header(file: BinaryIO) -> SpooledBatch:
+    size, start = os.fstat(file.fileno()).st_size, os.pread(file.fileno(), HEADER_AT.size, 0)
+    at = min(HEADER_AT.unpack(start)[0], size) if len(start) == HEADER_AT.size else size
+    head = os.pread(file.fileno(), packing.HEAD.size, at)
     length = packing.HEAD.unpack(head)[0] if len(head) == packing.HEAD.size else 0
-    if length > documents.MAX_DOCUMENT_BYTES or not (header := packing.unpack(BatchHeader, head + file.read(length))):
+    rest = os.pread(file.fileno(), length, at + len(head)) if length <= documents.MAX_DOCUMENT_BYTES else b""
+    if not (header := packing.unpack(SpooledBatch, head + rest)):
         raise LastgoodError("its header is not whole")
     return header
 
 
-def name_in(header: BatchHeader, file: str) -> str:
+def name_in(header: SpooledBatch, file: str) -> str:
     return file if header.use is None else f"{file}{_USE_MARK}{header.use}"
 
 
-def read_header(file: BinaryIO, name: str) -> tuple[BatchHeader, int]:
-    """Return the header, and the offset that its own offsets count from."""
-    file.seek(0)
+def read_header(file: BinaryIO, name: str) -> SpooledBatch:
+    """Reads a batch's header. Raises FileNotFoundError if the file holds another batch by now."""
     if name_in(header := _read_header(file), file_of(name)) != name:
         raise FileNotFoundError(name)
-    return header, file.tell()
+    return header
 
 
 def names_in(spool: Path) -> set[str]:

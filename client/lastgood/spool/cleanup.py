@@ -20,7 +20,7 @@ _SALVAGE = "import sys; sys.path[0] = sys.argv[1]; from lastgood.relay.salvage i
 
 
 def remove(spool: Path) -> None:
-    """The remover may die halfway, so the order matters.
+    """Removes a spool. The remover may die halfway, so the order matters.
 
     The identity goes first, or a new relay would take what is left for a killed rank's spool.
     The lock goes last, or what is left would look like a spool that is being set up.
@@ -49,7 +49,7 @@ def _is_in_use(spool: Path, ended_run: str | None) -> bool:
 
 
 def _seal(spools: list[Path], settings: Settings) -> bool:
-    """False if they should be tried again."""
+    """Seals the spools' evidence. Returns False if they should be tried again."""
     places = (environment.PACKAGE_FOLDER.parent, settings.state_dir, *spools)
     quiet = subprocess.DEVNULL
     try:
@@ -65,7 +65,7 @@ def _seal(spools: list[Path], settings: Settings) -> bool:
 
 
 def remove_stale(settings: Settings, ended_run: str | None = None) -> None:
-    """It waits for the sealing, which can take as long as a copy of the weights."""
+    """Seals and removes the spools of dead ranks. That can take as long as a copy of the weights."""
     stale = []
     for spool in layout.existing(settings):
         with contextlib.suppress(OSError):

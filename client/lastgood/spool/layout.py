@@ -83,7 +83,7 @@ def choose(settings: Settings, local_ranks: int) -> tuple[Path, int]:
 
 
 def existing(settings: Settings, run: str | None = None) -> list[Path]:
-    """This user's spools on this node, or those of one run."""
+    """The user's spools on this node, or those of one run."""
     found = []
     for root in roots(settings):
         for folder in root.glob(f"{FOLDER_PREFIX}{run + '-' if run else ''}*"):

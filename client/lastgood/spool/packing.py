@@ -10,19 +10,19 @@ from typing import Any
 from zlib import crc32
 
 from lastgood.errors import LastgoodError
-from lastgood.records.codec import Record, from_json, to_json
+from lastgood.records.codec import Record, from_json
 
 HEAD = struct.Struct("<II")
 
 
-def pack(value: Any) -> bytes:
-    """For records, bytes, and containers of them."""
-    data = marshal.dumps(to_json(value), 2)  # later versions keep a table of objects, which costs more than it saves
+def pack(plain: Any) -> bytes:
+    """Takes JSON, in which bytes and any float may stand. `vars()` of a record with no other inside is such."""
+    data = marshal.dumps(plain, 2)  # later versions keep a table of objects, which costs more than it saves
     return HEAD.pack(len(data), crc32(data)) + data
 
 
 def unpack(kind: type[Record], packed: bytes) -> Record | None:
-    """None unless it is whole, and such a record."""
+    """Reads a packed record. None unless it is whole, and of that kind."""
     data = packed[HEAD.size :]
     if not data or HEAD.unpack_from(packed) != (len(data), crc32(data)):
         return None

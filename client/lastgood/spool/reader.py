@@ -3,6 +3,7 @@
 import struct
 from pathlib import Path
 
+from lastgood.records.faults import StepValues
 from lastgood.records.spool import FetchRecord, Notice, StepBegun, StepEnded
 from lastgood.records.steps import FieldStatistics, StepStatistics, is_non_finite
 from lastgood.spool import layout
@@ -20,10 +21,17 @@ def read_row(values: object, number: int) -> tuple[float, ...] | None:
     return _ROW.unpack_from(values, start)[1:]  # type: ignore[arg-type]
 
 
-def sent_bad_shards(values: dict[str, float], own_shards: int) -> bool:
-    """True if the first sum that is not finite is of the rank's own gradient. Under loss scaling that is routine."""
-    first_bad = values.get("first_bad", 0)
-    return "scale" not in values and 0 < first_bad < own_shards.bit_length() and bool(own_shards >> int(first_bad) & 1)
+def step_values(named: dict[str, float], own_shards: int) -> StepValues:
+    """A step's values to judge. `own_shards` has a bit for each tap sum of the rank's own, unsharded gradient."""
+    norm, scale, first_bad = named.get("gradient_norm"), named.get("scale"), named.get("first_bad", 0)
+    is_own = 0 < first_bad < own_shards.bit_length() and bool(own_shards >> int(first_bad) & 1)
+    return StepValues(
+        loss=named.get("loss"),
+        gradient_norm=norm / scale if norm is not None and scale else norm,
+        loss_scale=scale,
+        guarded=bool(named.get("guard") or named.get("mended")),
+        sent_bad_shards=is_own and scale is None,  # under loss scaling that is routine
+    )
 
 
 class SpoolReader:
@@ -59,24 +67,19 @@ class SpoolReader:
                 setattr(fields.setdefault(name, FieldStatistics(name=name)), part, value)
         for field in (field for field in fields.values() if field.non_finite is None and field.max is not None):
             field.non_finite = float(is_non_finite(field.min) or is_non_finite(field.max))
-        norm, scale = values.get("gradient_norm"), values.get("scale")
         return StepStatistics(
             step=number,
             time=begun.time,
             epoch=begun.epoch,
             training=begun.training,
             confirmed=row is not None,
-            loss=values.get("loss"),
-            gradient_norm=norm / scale if norm is not None and scale else norm,
-            loss_scale=scale,
             learning_rate=begun.first_rate,
             step_seconds=ended.seconds,
             forward_seconds=ended.forward,
             data_wait_seconds=sum(fetch.wait for fetch in fetches),
             hook_seconds=ended.hook,
             fields=list(fields.values()),
-            guarded=bool(values.get("guard") or values.get("mended")),
-            sent_bad_shards=sent_bad_shards(values, ended.own_shards),
+            **vars(step_values(values, ended.own_shards)),
             shared_update=int(values["shared_update"]) if "shared_update" in values else None,
         )
 

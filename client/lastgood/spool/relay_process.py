@@ -60,7 +60,7 @@ def has_relay(spool: Path) -> bool:
 
 
 def start_relay(spool: Path) -> "subprocess.Popen[bytes] | None":
-    """None if the spool has a relay already. The process forks at once, so it is nobody's child for long."""
+    """Starts a relay, unless the spool has one. The process forks at once, so it is nobody's child for long."""
     lock = locks.acquire(spool / layout.RELAY_LOCK)
     if lock is None:
         return None

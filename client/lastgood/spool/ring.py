@@ -17,7 +17,7 @@ _POPULATE = getattr(mmap, "MAP_POPULATE", 0)  # or each of the first thousand st
 
 
 def create_mapped(path: Path, size: int, *, resident: bool = False) -> mmap.mmap:
-    """Reserve the pages first: on a full tmpfs a write to an unreserved page is a SIGBUS."""
+    """Creates a mapped file. It reserves the pages first: on a full tmpfs a write would else be a SIGBUS."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         os.posix_fallocate(descriptor, 0, size)
@@ -48,12 +48,12 @@ class RingWriter:
         self._newest: tuple[object, int | None] = None, None
 
     def restore(self) -> None:
-        """In a new file, after the old one was deleted."""
+        """Moves the ring to a new file, after the old one was deleted."""
         old, self._pages = self._pages, create_mapped(self._path, len(self._pages), resident=True)
         self._pages[:] = old
 
     def put(self, number: int, data: bytes) -> bool:
-        """Write record `number`, counted from 1. Returns False, and writes nothing, if it is too long."""
+        """Writes record `number`, counted from 1. Returns False, and writes nothing, if it is too long."""
         pages, start, size = self._pages, number % self._slots * self._slot_size, len(data)
         if size > self.capacity:
             return False

@@ -1,1 +1,1 @@
-"""Turns intercepted events into steps. The hook and the replay both stand on it, so they agree on what a step is."""
+"""Turns intercepted calls into steps. The hook and the replay both stand on it, so they agree on what a step is."""

@@ -3,18 +3,19 @@
 Tensor identity decides where it survives. A move to the GPU loses it, and then the order of fetches does.
 """
 
-from typing import Any, Generic
+from collections.abc import Callable
+from typing import Any
 
-from lastgood.batches.sources import Fetch, Pass, Payload
+from lastgood.batches.sources import Fetch, Pass
 from lastgood.batches.structure import tensors_in
 from lastgood.system import frames
-from lastgood.tensors.torch_private import view_base
+from lastgood.tensors.torch_private import view_bases
 
 _MAX_LOOK_AHEAD = 3
 
 
-def _fetches_ahead(pass_: Pass, waiting: list[Fetch[Payload]]) -> bool:
-    """Several batches before a pass's first step: is that look-ahead, or did the loop skip some?"""
+def _fetches_ahead(pass_: Pass, waiting: list[Fetch]) -> bool:
+    """Whether the batches before a pass's first step were fetched ahead, and not skipped by the loop."""
     if pass_.held or (pass_.ended and waiting[0].is_alive):  # the latter is `list(loader)`
         return True
     if len(set(pass_.callers)) == 1 and frames.is_running(pass_.callers[0]):
@@ -22,26 +23,28 @@ def _fetches_ahead(pass_: Pass, waiting: list[Fetch[Payload]]) -> bool:
     return len(waiting) <= _MAX_LOOK_AHEAD or waiting[0].is_alive
 
 
-class Binder(Generic[Payload]):
-    def __init__(self) -> None:
-        self.pending: list[Fetch[Payload]] = []
-        self.dropped: list[Fetch[Payload]] = []  # never trained on; the caller empties this
+class Binder:
+    def __init__(self, on_drop: Callable[[Fetch], object]) -> None:
+        self.pending: list[Fetch] = []
+        self._on_drop = on_drop
 
-    def drop(self, fetches: list[Fetch[Payload]]) -> None:
-        self.dropped += fetches
+    def drop(self, fetches: list[Fetch]) -> None:
+        """Gives up batches that will never be trained on."""
         self.pending = [fetch for fetch in self.pending if fetch not in fetches]
+        for fetch in fetches:
+            self._on_drop(fetch)
 
-    def of_pass(self, pass_: Pass) -> list[Fetch[Payload]]:
+    def of_pass(self, pass_: Pass) -> list[Fetch]:
         return [fetch for fetch in self.pending if fetch.pass_ is pass_]
 
-    def next_up(self, pass_: Pass) -> Fetch[Payload]:
+    def next_up(self, pass_: Pass) -> Fetch:
         return self.of_pass(pass_)[0 if pass_.in_order else -1]
 
-    def match(self, inputs: Any) -> Fetch[Payload] | None:
-        ids = {id(view_base(tensor)) for tensor in tensors_in(inputs)}
+    def match(self, inputs: Any) -> Fetch | None:
+        ids = set(map(id, view_bases(tensors_in(inputs))))
         return next((fetch for fetch in self.pending if fetch.is_among(ids)), None)
 
-    def bind(self, inputs: Any, current: list[Fetch[Payload]], step_is_over: bool) -> list[Fetch[Payload]]:
+    def bind(self, inputs: Any, current: list[Fetch], step_is_over: bool) -> list[Fetch]:
         """The batches that begin a new step with this forward pass; none if the current step goes on."""
         only = self.pending[0]
         if len(self.pending) == 1 and only.fresh and not only.pass_.in_order:
@@ -55,12 +58,12 @@ class Binder(Generic[Payload]):
             chosen = self._by_order(inputs, current, step_is_over)
         return self._take(chosen) if chosen else []
 
-    def _learn_from(self, matched: Fetch[Payload]) -> None:
+    def _learn_from(self, matched: Fetch) -> None:
         pass_, waiting = matched.pass_, self.of_pass(matched.pass_)
         pass_.by_identity = True
         pass_.in_order |= matched is not waiting[-1]
 
-    def _by_order(self, inputs: Any, current: list[Fetch[Payload]], step_is_over: bool) -> Fetch[Payload] | None:
+    def _by_order(self, inputs: Any, current: list[Fetch], step_is_over: bool) -> Fetch | None:
         fresh = [fetch for fetch in self.pending if fetch.fresh]
         if fresh:
             pass_ = fresh[-1].pass_
@@ -73,13 +76,13 @@ class Binder(Generic[Payload]):
             pass_.in_order = _fetches_ahead(pass_, waiting)
             pass_.in_bursts = pass_.held or len(waiting) > 2
         if pass_.in_order and any(fetch.pass_ is pass_ for fetch in current):
-            ids = {id(view_base(tensor)) for tensor in tensors_in(inputs)}
+            ids = set(map(id, view_bases(tensors_in(inputs))))
             same_batch = pass_.by_identity or any(fetch.is_among(ids) for fetch in current)
             if same_batch or not step_is_over or not (fresh or pass_.in_bursts or pass_.ended):
                 return None
         return self.next_up(pass_)
 
-    def _take(self, chosen: Fetch[Payload]) -> list[Fetch[Payload]]:
+    def _take(self, chosen: Fetch) -> list[Fetch]:
         """A loop over `zip(a, b)` has one batch of each loader in its step."""
         source = chosen.pass_.source
         if not chosen.pass_.bound and not chosen.pass_.is_over:

@@ -2,10 +2,11 @@
 
 import re
 import traceback
+from collections.abc import Iterable
 
+from lastgood.batches import refetch
 from lastgood.errors import BadBatchError, StoppedAtGateError
 from lastgood.faults.errors import ErrorClass, classify_error
-from lastgood.intercept import fetching
 from lastgood.records.captures import ErrorReport
 from lastgood.records.kinds import Family
 from lastgood.records.places import Place
@@ -32,13 +33,15 @@ def _classify(error: BaseException) -> ErrorClass:
 
 
 def _is_loaders(error: BaseException) -> bool:
-    return frames.passed_through(error, [fetching.load])
+    return frames.passed_through(error, [refetch.load])
 
 
-def _as_raised(error: BaseException, wrappers: list[BaseException]) -> tuple[str, str, Place | None]:
-    """Its type, message and place, in the worker if it came from one. Its own traceback ends where it was caught."""
+def _as_raised(
+    error: BaseException, wrappers: list[BaseException], outer: Iterable[frames.Frame]
+) -> tuple[str, str, Place | None]:
+    """The error's type, message and place, in the worker if it came from one. Its traceback ends at the catch."""
     passed = (frame for link in (error, *wrappers) for frame in frames.raised_through(link))
-    outside = [(frame.file, frame.line, frame.function) for frame in passed]
+    outside = [(frame.file, frame.line, frame.function) for frame in (*passed, *outer)]
     if not (wrapped := _FROM_WORKER.match(str(error))):
         return type(error).__name__, str(error), frames.first_of_user(outside)
     last = wrapped[2].rpartition("Traceback (most recent call last):\n")[2]
@@ -47,8 +50,11 @@ def _as_raised(error: BaseException, wrappers: list[BaseException]) -> tuple[str
     return wrapped[1], last[head.end() :].strip() if head else "", frames.first_of_user([*inside[::-1], *outside])
 
 
-def describe_error(error: BaseException) -> ErrorReport:
-    """The error itself, or the first one behind it that lastgood knows or that a loader raised."""
+def describe_error(error: BaseException, outer: Iterable[frames.Frame] = ()) -> ErrorReport:
+    """The error itself, or the first one behind it that lastgood knows or that a loader raised.
+
+    `outer` are the frames that it has yet to pass through.
+    """
     chain: list[BaseException] = []
     link: BaseException | None = error
     while link is not None and link not in chain and len(chain) < 16:
@@ -64,7 +70,7 @@ def describe_error(error: BaseException) -> ErrorReport:
     chosen, kind = chain[known[-1] if known else 0], kinds[known[-1] if known else 0]
     # Dataset code runs on the host under CUDA too, so its IndexError stands for no assert.
     in_loader = _is_loaders(chosen) and kind.family != Family.OUT_OF_MEMORY
-    name, message, place = _as_raised(chosen, chain[: chain.index(chosen)][::-1])
+    name, message, place = _as_raised(chosen, chain[: chain.index(chosen)][::-1], outer)
     return ErrorReport(
         type=name,
         message=message[:2000],

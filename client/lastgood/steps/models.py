@@ -40,7 +40,7 @@ class Models:
         self._may_be_others = False  # a model here may be training in another thread, whose gradients are not safe
 
     def see(self, module: torch.nn.Module) -> str | None:
-        """Note a module that the script called itself, and return its name if it has parameters."""
+        """Notes a module that the script called itself. Returns its name if it has parameters."""
         root = self._roots.get(id(module))
         if root is None:
             key, inner = id(module), torch_private.unwrap(module)
@@ -76,8 +76,10 @@ class Models:
         self._may_be_others = True
         self._changed()
 
-    def knows(self, optimizer: torch.optim.Optimizer) -> bool:
-        return weakref.ref(optimizer) in self._references
+    def see_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """Notes one that steps, which may have been made before lastgood was attached."""
+        if weakref.ref(optimizer) not in self._references:
+            self.add_optimizer(optimizer)
 
     def _changed(self) -> None:
         self.generation += 1
@@ -85,7 +87,7 @@ class Models:
         self.refresh()
 
     def refresh(self) -> None:
-        """Look again for layers that were added or replaced."""
+        """Looks again for layers that were added or replaced."""
         self._weights = None
 
     def optimizers(self) -> dict[int, torch.optim.Optimizer]:
@@ -99,7 +101,7 @@ class Models:
         return groups
 
     def rates(self) -> list[float | None]:
-        """None for a rate that is a tensor, since reading it might wait for the device."""
+        """The learning rates. One that is a tensor is None, since reading it might wait for the device."""
         return [float(rate) if isinstance(rate := group.get("lr"), (int, float)) else None for group in self.groups()]
 
     def roots(self) -> dict[str, torch.nn.Module]:

@@ -59,7 +59,7 @@ def read_if_there(path: Path) -> Json:
 
 
 def load(kind: type[Record], path: Path) -> Record | None:
-    """None unless the file is there, and holds such a record."""
+    """Reads a record from a file. None unless the file is there, and holds one."""
     try:
         return from_json(kind, read(path), str(path))
     except (OSError, LastgoodError):

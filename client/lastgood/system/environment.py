@@ -14,6 +14,6 @@ BOOT_FOLDER = str(PACKAGE_FOLDER / "boot")
 
 
 def with_boot_folder(environ: Mapping[str, str]) -> dict[str, str]:
-    """Make every Python process under this environment run lastgood's sitecustomize."""
+    """An environment in which every Python process runs lastgood's sitecustomize."""
     rest = [part for part in environ.get("PYTHONPATH", "").split(os.pathsep) if part != BOOT_FOLDER]
     return {**environ, "PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *(rest if any(rest) else [])])}

@@ -100,7 +100,7 @@ def _torch_folder() -> str:
 
 
 def is_library(file: str) -> bool:
-    """By its folder alone, which is all that can be told before the script has started."""
+    """Whether a file is a library's, by its folder: no more can be told before the script has started."""
     if file.startswith((*_LIBRARY_FOLDERS, _torch_folder())):
         return not file.startswith(_DEMO_FOLDER)
     return any(mark in file for mark in _LIBRARY_MARKS)
@@ -136,7 +136,7 @@ def _outward(frame: FrameType | None) -> Iterator[Frame]:
 
 
 def running_code() -> Iterator[CodeType]:
-    """Like `stack`, and several times cheaper."""
+    """The code of each frame on the stack. Several times cheaper than `stack`."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame.f_code
@@ -153,7 +153,7 @@ def owners_in_replay(method: str) -> Iterator[object]:
 
 
 def caller(depth: int = 1) -> Frame:
-    """Of the function that asks; at `depth` 2, that caller's own."""
+    """The caller of the function that asks; at `depth` 2, that caller's own."""
     return next(_outward(sys._getframe(depth + 1)))
 
 
@@ -163,7 +163,7 @@ def called_from(*packages: str) -> bool:
 
 
 def raised_through(error: BaseException) -> list[Frame]:
-    """From the innermost out."""
+    """The frames that an error has passed through, from the innermost out."""
     found, link = [], error.__traceback__
     while link is not None:
         found.append(Frame(link.tb_frame, link.tb_lineno, link.tb_lasti))
@@ -184,13 +184,13 @@ def place_at(file: str, line: int, function: str) -> Place:
 
 @functools.lru_cache(maxsize=4096)
 def _package_of(file: str) -> str | None:
-    """None for torch, and for lastgood itself."""
+    """The library that a file belongs to. None for torch, and for lastgood itself."""
     match = None if file.startswith((_OWN_FOLDER, _torch_folder())) else _PACKAGE.match(file)
     return match[1] if match else None
 
 
 def first_of_user(places: Iterable[tuple[str, int, str]]) -> Place | None:
-    """Of files, lines and functions, from the innermost out."""
+    """The user's first place among files, lines and functions, which go from the innermost out."""
     inner = None
     for file, line, function in places:
         if function in ("__torch_dispatch__", "__torch_function__"):  # a mode only passes the call on
@@ -207,7 +207,7 @@ def here() -> Place | None:
 
 
 def traceback_to_user(frames: list[Frame]) -> TracebackType | None:
-    """For a debugger. It ends at the innermost of the user's frames, if there is one."""
+    """A traceback for a debugger. It ends at the innermost of the user's frames, if there is one."""
     trace = None
     for frame in frames[next((at for at, frame in enumerate(frames) if is_users(frame.file)), 0) :]:
         trace = TracebackType(trace, frame.live, frame.instruction, frame.line)
@@ -223,7 +223,7 @@ def source_around(place: Place, reach: int = 4) -> Excerpt | None:
 
 
 def harmless_variable(frame: Frame, name: str) -> Any:
-    """None in a function before Python 3.13, where reading one rewrites the dict that its `locals()` returned."""
+    """A frame's variable. None in a function before Python 3.13, where reading one rewrites its `locals()`."""
     is_readable = sys.version_info >= (3, 13) or not frame.live.f_code.co_flags & _FUNCTION
     return frame.live.f_locals.get(name) if is_readable else None
 
@@ -234,7 +234,7 @@ def passed_through(error: BaseException, functions: Iterable[Callable[..., Any]]
 
 
 def raised_by_signal_handler(error: BaseException) -> bool:
-    """A script's handler runs in whatever frame is current."""
+    """Whether the error is from a script's signal handler, which runs in whatever frame is current."""
     handlers: list[Any] = [handler for handler in map(signal.getsignal, signal.valid_signals()) if callable(handler)]
     handlers = [handler.func if isinstance(handler, functools.partial) else handler for handler in handlers]
     return passed_through(error, [*handlers, *(type(handler).__call__ for handler in handlers)])

@@ -17,7 +17,7 @@ def _take(descriptor: int, how: int) -> bool:
 
 
 def acquire(path: Path) -> int | None:
-    """Return the descriptor that holds the lock, or None if another process has it."""
+    """Takes a lock. Returns the descriptor that holds it, or None if another process has it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     for _ in range(_TRIES):
         if _take(descriptor, fcntl.LOCK_EX):
@@ -31,14 +31,14 @@ def acquire(path: Path) -> int | None:
 
 
 def share(path: Path) -> int:
-    """Join the lock's holders. Returns the descriptor that holds it."""
+    """Joins the lock's holders. Returns the descriptor that holds it."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_SH)
     return descriptor
 
 
 def is_free(path: Path) -> bool:
-    """Nobody has a share in it."""
+    """Whether nobody has a share in the lock."""
     try:
         with open(path, "r+b") as file:
             return _take(file.fileno(), fcntl.LOCK_EX)

@@ -16,7 +16,7 @@ def _status(pid: int) -> list[str]:
 
 
 def start_time(pid: int) -> int | None:
-    """In clock ticks since boot; None if the process is gone or a zombie."""
+    """When a process started, in clock ticks since boot. None if it is gone or a zombie."""
     fields = _status(pid)
     return int(fields[19]) if fields and fields[0] not in "ZX" else None
 
@@ -37,7 +37,7 @@ def is_alive(pid: int, started: int | None) -> bool:
 
 
 def _namespace(pid: int | str) -> str:
-    """Four hex digits that tell a node's pid namespaces apart; empty if this process may not look."""
+    """A mark of four hex digits that tells a node's pid namespaces apart; empty if we may not look."""
     try:
         return f"{os.stat(f'/proc/{pid}/ns/pid').st_ino & 0xFFFF:04x}"
     except OSError:
@@ -45,7 +45,7 @@ def _namespace(pid: int | str) -> str:
 
 
 def new_run_id() -> str:
-    """It names the `lastgood run` process, so that a relay can tell whether that is still there.
+    """Makes a run's id. It names the `lastgood run` process, so that a relay can tell whether that is still there.
 
     Its end is for containers that start together: each is process 1, and they may share a daemon or a /dev/shm.
     """

@@ -7,7 +7,7 @@ _COUNT = re.compile(r"(\d+)(?:\(x(\d+)\))?")  # in a list such as "8(x3),4"
 
 
 def tasks_here(variables: Mapping[str, str]) -> int | None:
-    """None outside `srun`."""
+    """The number of Slurm tasks on this node. None outside `srun`."""
     node = variables.get("SLURM_NODEID", "")
     nodes_left = int(node) if node.isdigit() else 0
     for tasks, nodes in _COUNT.findall(variables.get("SLURM_STEP_TASKS_PER_NODE", "")):

@@ -15,7 +15,7 @@ def is_from_torch(process: Any) -> bool:
 
 
 def identify(process: Any = None) -> Spawned:
-    """By default the current one."""
+    """The name and target of a process, by default the current one."""
     process = process or multiprocessing.current_process()
     target = getattr(process, "_target", None) or type(process).run
     name = getattr(target, "__qualname__", type(target).__qualname__)

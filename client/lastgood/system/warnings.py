@@ -17,7 +17,7 @@ def write_line(message: str) -> None:
 
 
 def warn_once(topic: str, message: str, about: object = None) -> None:
-    """Once for each topic and subject. A flood on one topic silences no other."""
+    """Warns once for each topic and subject. A flood on one topic silences no other."""
     subjects = _warned.setdefault(topic, set())
     if about not in subjects and len(subjects) < _MAX_PER_TOPIC:
         subjects.add(about)

@@ -18,13 +18,13 @@ def is_capturing() -> bool:
 
 @never_compile
 def is_in_graph_pool() -> bool:
-    """True while new memory would belong to a CUDA graph, which reuses it. Nothing lasting may be allocated then."""
+    """Whether new memory would belong to a CUDA graph, which reuses it. Nothing lasting may be allocated then."""
     return is_capturing() or is_warming_up_graph()
 
 
 @contextlib.contextmanager
 def waiting_allowed() -> Iterator[None]:
-    """For a read that is meant to wait. Sync debug mode is for finding the script's own."""
+    """Allows a read that is meant to wait. Sync debug mode is for finding the script's own."""
     if not (mode := torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()):
         yield
         return

@@ -14,8 +14,11 @@ def _batch_of(entry: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _unfinished(entries: list[dict[str, Any]]) -> Iterator[str]:
-    """NCCL lists each part of a `batch_isend_irecv`, and then the whole under the last part's number. Only the whole
-    is ever marked as done."""
+    """The entries that have not finished.
+
+    NCCL lists each part of a `batch_isend_irecv`, and then the whole under the last part's number. Only the whole is
+    ever marked as done.
+    """
     named = [(entry["profiling_name"].partition(":")[2].split()[0], entry) for entry in entries]
     parts = {(*_batch_of(entry), entry["op_id"]) for name, entry in named if name in ("send", "recv")}
     wholes = [entry for name, entry in named if name == "coalesced" and (*_batch_of(entry), entry["op_id"]) in parts]
@@ -27,9 +30,10 @@ def _unfinished(entries: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def pending_collectives() -> list[str] | None:
-    """Those that this rank has begun and that have not finished, oldest first. None if the recorder is off.
+    """The pending collectives.
 
-    A group's own counters cannot tell: they mix the numbers of collectives with those of sends and receives.
+    Those that this rank has begun and that have not finished, oldest first. None if the recorder is off. A group's own
+    counters cannot tell: they mix the numbers of collectives with those of sends and receives.
     """
     module = torch._C._distributed_c10d
     dumps = [json.loads(getattr(module, name)(True, False)) for name in _DUMPS if hasattr(module, name)]

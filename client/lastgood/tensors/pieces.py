@@ -14,7 +14,7 @@ PIECE = 1 << 22  # elements: 32 MB in the widest type
 
 
 def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching views of tensors that have one shape."""
+    """Yields matching views of tensors that have one shape."""
     if tensors[0].numel() <= PIECE:
         yield tensors
         return
@@ -24,7 +24,7 @@ def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def _computable(piece: Tensor) -> Tensor:
-    """float8 has next to no kernels."""
+    """The piece in a type that has kernels, which float8 lacks."""
     return piece.float() if piece.element_size() == 1 and piece.is_floating_point() else piece
 
 
@@ -42,7 +42,7 @@ def count(test: Test, *tensors: Tensor) -> int:
 
 
 def mask_of(test: Test, *tensors: Tensor) -> Tensor | None:
-    """None if no element passes, and then nothing of the tensor's size has been allocated."""
+    """The mask of elements that pass. None if none does, and then nothing of the tensor's size was allocated."""
     if not any_is(test, *tensors):
         return None
     mask = torch.empty_like(tensors[0], dtype=torch.bool, memory_format=torch.contiguous_format)

@@ -4,16 +4,18 @@ import math
 import random
 import struct
 import sys
+from collections.abc import Callable
 
 import torch
 
 States = dict[str, bytes]  # by generator; empty for one that is not in use
+_IDLE_READINGS, _AFTER_PASS = 48, 6  # those of 16 steps, and of 2
 _PYTHON = struct.Struct("<625Id")
 _NUMPY_TAIL = struct.Struct("<iid")
 
 
 def _numpy_state() -> bytes:
-    """Nothing if NumPy's generator is not loaded, or has been given another algorithm."""
+    """NumPy's state. It is empty if the generator is not loaded, or has been given another algorithm."""
     module = sys.modules.get("numpy.random")
     state = module.get_state(legacy=False) if module and hasattr(module, "get_state") else None
     if not state or state["bit_generator"] != "MT19937":
@@ -21,14 +23,54 @@ def _numpy_state() -> bytes:
     return state["state"]["key"].tobytes() + _NUMPY_TAIL.pack(state["state"]["pos"], state["has_gauss"], state["gauss"])
 
 
-def read(device_state: bytes = b"") -> States:
+def _python_state() -> bytes:
     _, words, spare = random.getstate()
-    return {
-        "torch": torch.get_rng_state().numpy().tobytes(),
-        "python": _PYTHON.pack(*words, math.nan if spare is None else spare),
-        "numpy": _numpy_state(),
-        "cuda": device_state,
-    }
+    return _PYTHON.pack(*words, math.nan if spare is None else spare)
+
+
+def read() -> States:
+    """The states of the host's generators."""
+    return StateReader().read()
+
+
+class _SlowGenerator:
+    def __init__(self, read: Callable[[], bytes]) -> None:
+        self.state, self.due = b"", 0
+        self._read, self._unchanged, self._may_idle = read, 0, True
+
+    def refresh(self, now: int) -> None:
+        state, was_idle = self._read(), self._unchanged >= _IDLE_READINGS
+        self._may_idle &= not (was_idle and state != self.state)
+        self._unchanged = self._unchanged + 1 if state == self.state and self._may_idle else 0
+        self.state, self.due = state, now + _IDLE_READINGS if self._unchanged >= _IDLE_READINGS else 0
+
+    def wake(self, readings: int) -> None:
+        self._unchanged, self.due = min(self._unchanged, _IDLE_READINGS - readings), 0
+
+
+class StateReader:
+    """Reads the states step after step. Python's and NumPy's take long, so an idle one is read only now and then.
+
+    Equal states at both ends of a span show that nothing was drawn in it. If they differ, the readings between them
+    were right up to the first draw, and that generator is never again taken for idle.
+    """
+
+    def __init__(self) -> None:
+        self._slow = self._python, self._numpy = _SlowGenerator(_python_state), _SlowGenerator(_numpy_state)
+        self._readings = 0
+
+    def wake(self, *, is_new_loader: bool) -> None:
+        """Reads all of them until they are idle again. Call it before a pass, where scripts often seed or shuffle."""
+        for generator in self._slow:
+            generator.wake(_IDLE_READINGS if is_new_loader else _AFTER_PASS)
+
+    def read(self, device_state: bytes = b"") -> States:
+        self._readings += 1
+        for generator in self._slow:
+            if self._readings >= generator.due:
+                generator.refresh(self._readings)
+        own = torch.default_generator.get_state().numpy().tobytes()
+        return {"torch": own, "python": self._python.state, "numpy": self._numpy.state, "cuda": device_state}
 
 
 def restore(states: States) -> None:

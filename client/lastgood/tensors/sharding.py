@@ -20,7 +20,7 @@ class Shard(NamedTuple):
 
     @property
     def values(self) -> torch.Tensor | None:
-        """Flat and padded, so of one size on all ranks. None for a type that gathers itself, such as float8."""
+        """The shard, flat and padded to one size on all ranks. None for a type that gathers itself, such as float8."""
         if hasattr(self.owner, "flat_param"):
             return local_part(getattr(self.owner.flat_param, "_local_shard", self.owner.flat_param).data)
         values = self.owner._sharded_param_data
@@ -32,14 +32,14 @@ class Shard(NamedTuple):
 
     @property
     def parameters(self) -> list[torch.Tensor]:
-        """Through which the model and the optimizer may see it."""
+        """The parameters through which the model and the optimizer may see the shard."""
         if hasattr(self.owner, "flat_param"):
             return [self.owner.flat_param, *(self.owner.flat_param._params or ())]
         gathered = getattr(self.owner, "_unsharded_param", None)
         return [self.owner.sharded_param, *([] if gathered is None else [gathered])]
 
     def drop_gathered(self) -> None:
-        """Between two steps. A root stays gathered after an evaluation, and would miss a change to its shards."""
+        """Drops gathered weights between two steps. A root stays gathered after an evaluation, and would go stale."""
         if not hasattr(self.owner, "flat_param"):
             if not self.unit.is_sharded:
                 self.unit.reshard()

@@ -1,5 +1,6 @@
 """The private torch APIs that lastgood uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 foreach_norm: Any = torch._foreach_norm
 foreach_copy: Any = torch._foreach_copy_
 
+flatten_tensors = _C._nn.flatten_dense_tensors
+next_node_number = _C._autograd._get_sequence_nr  # autograd numbers its nodes as each thread makes them
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 WorkerIterator: Any = dataloader._MultiProcessingDataLoaderIter
 ExceptionWrapper: Any = torch._utils.ExceptionWrapper
@@ -37,7 +40,7 @@ _LOSS = torch.nn.modules.loss._Loss
 
 
 def never_compile(function: Function) -> Function:
-    """Dynamo may inline this function, but never compiles it as a frame of its own. Needs no import of dynamo."""
+    """Marks a function that Dynamo may inline, but never compiles as a frame of its own. It needs no dynamo import."""
     if hasattr(_eval_frame, "set_code_exec_strategy"):
         action = _eval_frame._FrameAction
         _eval_frame.set_code_exec_strategy(
@@ -50,7 +53,7 @@ def never_compile(function: Function) -> Function:
 
 @never_compile
 def is_symbolic() -> bool:
-    """Under jit.trace, vmap and their kin, tensors have no values to record and our ops would be traced."""
+    """Whether jit.trace, vmap or their kin are on. Tensors then have no values, and our ops would be traced."""
     return _is_jit_tracing() or _is_transformed()
 
 
@@ -61,7 +64,7 @@ def is_in_backward() -> bool:
 
 @never_compile
 def is_warming_up_graph() -> bool:
-    """torch.compile runs a function once, on a stream of its own and in the graph's pool, before it captures it."""
+    """Whether torch.compile runs a function in a graph's pool, as it does once before it captures it."""
     trees = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
     for device, container in getattr(trees, "tree_manager_containers", {}).items():
         if container.tree_manager and container.tree_manager.stream == torch.cuda.current_stream(device):
@@ -70,10 +73,24 @@ def is_warming_up_graph() -> bool:
 
 
 def are_gradients_in_flight() -> bool:
-    """After `set_is_last_backward(False)`, FSDP2 goes on writing them on a stream that the caller's has not joined."""
+    """Whether FSDP2 still writes gradients on its own stream, as after `set_is_last_backward(False)`."""
     states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    if not states:
+        return False
     contexts = (getattr(state() if callable(state) else state, "_state_ctx", None) for state in states.values())
     return not all(getattr(context, "is_last_backward", True) for context in contexts)
+
+
+def can_start_cuda() -> bool:
+    """Whether CUDA can start, which it cannot in a fork of a process that has started it."""
+    return not torch.cuda._is_in_bad_fork()
+
+
+def disable_compiler() -> None:
+    """Makes compiled functions run as they are written, also those that are wrapped already."""
+    os.environ.update(TORCHDYNAMO_DISABLE="1", TORCH_COMPILE_DISABLE="1")
+    if config := sys.modules.get("torch._dynamo.config"):
+        config.disable = True  # type: ignore[attr-defined]
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -94,7 +111,7 @@ def by_device_and_type(tensors: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    """By DTensor, by FSDP1 with or without `use_orig_params`, or by DeepSpeed."""
+    """Whether it is sharded by DTensor, by FSDP1 with or without `use_orig_params`, or by DeepSpeed."""
     is_flat = getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
     return hasattr(tensor, "_local_tensor") or is_flat or hasattr(tensor, "ds_id")
 
@@ -108,9 +125,9 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which each thread makes them."""
-    return _C._autograd._get_sequence_nr()
+def gradient_versions(parameters: list[torch.Tensor]) -> list[tuple[int, int]]:
+    """Changes when a gradient is replaced, or changed in place other than through `.data`."""
+    return [(id(gradient), gradient._version) for each in parameters if (gradient := each.grad) is not None]
 
 
 def node_number(tensor: torch.Tensor) -> int:
@@ -140,8 +157,8 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     ]
 
 
-def view_base(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor._base is None else tensor._base
+def view_bases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor if tensor._base is None else tensor._base for tensor in tensors]
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
@@ -163,7 +180,7 @@ def push_only_function_mode(mode: Any) -> bool:
 
 
 def remove_function_mode(mode: Any) -> bool:
-    """False if it is not on the stack, as while torch is calling it."""
+    """Takes a mode off the stack. Returns False if it is not there, as while torch is calling it."""
     stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
     for other in reversed(stack):
         if other is not mode:
@@ -207,24 +224,13 @@ def unwrap(module: torch.nn.Module) -> torch.nn.Module:
             return module
 
 
-def fetcher_of(loader: Any) -> Any:
-    """What the loader calls with each batch's indices."""
-    return dataloader._DatasetKind.create_fetcher(
-        loader._dataset_kind, loader.dataset, loader._auto_collation, loader.collate_fn, loader.drop_last
-    )
-
-
-class LoaderParts:
-    """What `fetcher_of` needs. An iterator holds the same parts, but not the loader that they came from."""
-
-    def __init__(self, loader: Any) -> None:
-        self.dataset, self.collate_fn, self.drop_last = loader.dataset, loader.collate_fn, loader.drop_last
-        self._dataset_kind, self._auto_collation = loader._dataset_kind, loader._auto_collation
-        self.num_workers = loader.num_workers
+def fetch_batch(dataset: Any, is_batched: bool, collate: Callable[[Any], Any], indices: Any) -> Any:
+    """Builds a batch as a DataLoader does."""
+    return _utils.fetch._MapDatasetFetcher(dataset, is_batched, collate, False).fetch(indices)
 
 
 def is_batched(iterator: Any) -> bool:
-    """Its loader has a batch sampler, and collates the samples."""
+    """Whether the iterator's loader has a batch sampler, and collates the samples."""
     return getattr(iterator, "_auto_collation", True)
 
 
@@ -247,7 +253,7 @@ def destroy_library(library: torch.library.Library) -> None:
 
 @never_compile
 def is_computing_gradients() -> bool:
-    """Not while checkpointing runs a forward pass again."""
+    """Whether a backward pass runs, and not a forward pass that checkpointing runs again."""
     return is_in_backward() and not torch.is_grad_enabled()
 
 
@@ -257,26 +263,26 @@ def is_traced_for_compile(tensor: torch.Tensor) -> bool:
 
 
 def has_uneven_inputs(replicated: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Under `join`, a rank that has run out of data answers DDP's own collectives, and no others."""
+    """Whether DDP is under `join`, where a rank without data answers DDP's own collectives and no others."""
     return replicated._join_config.enable
 
 
 def averages_all_gradients(replicated: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """Over all the job's ranks, in DDP's own way."""
+    """Whether DDP averages all gradients over all the job's ranks, in its own way."""
     if replicated._comm_hooks or replicated.parameters_to_ignore or has_uneven_inputs(replicated):
         return False
     return torch.distributed.is_initialized() and replicated.process_group.size() == torch.distributed.get_world_size()
 
 
 def reduced_parameters(replicated: torch.nn.parallel.DistributedDataParallel) -> list[str]:
-    """In the order in which DDP numbers them."""
+    """The names of the parameters that DDP reduces, in the order in which it numbers them."""
     named = replicated.module.named_parameters()
     return [name for name, each in named if each.requires_grad and name not in replicated.parameters_to_ignore]
 
 
 @never_compile
 def call_backend(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """From a kernel for BackendSelect. Unlike a boxed call, this lets other threads run while the op waits."""
+    """Calls an op from its kernel for BackendSelect. Unlike a boxed call, this lets other threads run meanwhile."""
     with DisableTorchFunction():  # the script's modes and subclasses have had their turn
         return op.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
 
@@ -294,7 +300,7 @@ def backend_in(keys: Any) -> str:
 
 
 def shortest_timeout() -> float | None:
-    """In seconds, of this rank's process groups."""
+    """The shortest timeout of this rank's process groups, in seconds."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
     groups = list(torch.distributed.distributed_c10d._world.pg_map)
@@ -304,5 +310,5 @@ def shortest_timeout() -> float | None:
 
 
 def sharding_groups(sharded: Any) -> tuple[Any, ...]:
-    """Of FSDP1. Its hybrid strategies also replicate over a second group."""
+    """The groups of an FSDP1 module. Its hybrid strategies also replicate over a second group."""
     return tuple(filter(None, (sharded.process_group, getattr(sharded, "_inter_node_pg", None))))

@@ -23,7 +23,7 @@ from lastgood_daemon.gpu.watch import GpuWatch
 from lastgood_daemon.readers.remote import RemoteReader
 from lastgood_daemon.selftest.checks import SelfTest
 from lastgood_daemon.selftest.jobs import Jobs, Machine
-from lastgood_daemon.terminal import Progress, say, table
+from lastgood_daemon.terminal import ProgressLine, say, table
 
 _TORCH_SECONDS = 120
 _TORCH_SCRIPT = """import torch, lastgood.hook.install
@@ -150,7 +150,7 @@ def _device(machine: Machine) -> Check:
 
 
 def _self_test(settings: Settings) -> list[Check]:
-    """The jobs' output is kept only if something did not hold."""
+    """Runs the self-test. The jobs' output is kept only if something did not hold."""
     machine = Machine(_ask_torch().gpus, has_guards=not _ask_torch().uncovered)
     results = [_device(machine)]
     say(f"the self-test takes a few minutes; it runs on {results[0].detail}")
@@ -159,7 +159,7 @@ def _self_test(settings: Settings) -> list[Check]:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     folder = Path(tempfile.mkdtemp(prefix="lastgood-self-test-")).resolve()
     try:
-        with Progress() as progress:
+        with ProgressLine() as progress:
             results += SelfTest(Jobs(machine, settings, folder, progress)).run()
     finally:
         if any(result.status == BROKEN for result in results):

@@ -1,7 +1,9 @@
 """`lastgood replay ID|PATH`: exit 0 if the recorded step passes, 1 if it fails, 125 if that cannot be told."""
 
 import argparse
+import contextlib
 import sys
+import time
 from dataclasses import replace
 
 from lastgood.bundle.manifest import Bundle
@@ -44,7 +46,8 @@ def _replay(bundle: Bundle, launcher: Launcher, options: argparse.Namespace) -> 
     before, known = incident.replay or ReplaySummary(), incident.verdict == Verdict.REPRODUCED
     plan = replace(rerun.plan_for(incident), refetch=options.refetch)
     if options.pdb:
-        plan.pdb = Breakpoint(step=before.step or 0, first=incident.first_non_finite, tolerated=before.tolerated)
+        stop_at = Breakpoint(step=before.step or 0, first=incident.first_non_finite, tolerated=before.tolerated)
+        plan = replace(plan, pdb=stop_at)
     driver = Driver(bundle, launcher, plan)
     # Steps after the fault may hold other bad samples, or weights that it had already spoilt.
     until = before.last_step if known and before.method != Method.RERUN else None
@@ -72,7 +75,9 @@ def _control_of_pass(bundle: Bundle, launcher: Launcher, refetch: bool) -> Contr
         return Control(claim=Claim.FIXED, holds=False, seen=str(error), settle="replay it there, or before the change")
     if as_it_was.surroundings.sources or as_it_was.command != launcher.command or refetch:
         launcher.on_progress("checking that the job's own code and batches fail")
-        found = Driver(bundle, as_it_was, rerun.plan_for(incident)).confirm(rerun=False)
+        launcher.close()
+        with contextlib.closing(as_it_was):
+            found = Driver(bundle, as_it_was, rerun.plan_for(incident)).confirm(rerun=False)
         if found.verdict == Verdict.REPRODUCED:
             return Control(claim=Claim.FIXED, holds=True, seen="the job's own code and batches fail")
     seen = f"no replay of this incident has failed on {'a GPU' if launcher.device == 'cuda' else 'the CPU'}"
@@ -93,10 +98,13 @@ def main(options: argparse.Namespace) -> int:
     if options.incident is None:  # as in `lastgood replay -- -odd-folder`
         options.incident, options.command = options.command[0], []
     with rerun.prepared(options.incident, options) as (bundle, launcher):
+        started = time.monotonic()
         result, control = rerun.without_secrets(_replay(bundle, launcher, options), launcher), None
         if result.verdict == Verdict.NOT_REPRODUCED:
             result.controls.append(control := _control_of_pass(bundle, launcher, options.refetch))
     incident = rerun.with_result(bundle, result)
+    assert incident.replay
+    incident.replay.total_seconds = time.monotonic() - started
     if options.json:
         stored = {**bundle.manifest["incident"], "trend": None, "evidence": None}
         print(documents.encode({**stored, **to_json(incident)}, indent=1))

@@ -38,7 +38,7 @@ from lastgood_daemon.incidents import builder
 from lastgood_daemon.readers import lookup
 from lastgood_daemon.readers.download import pull
 from lastgood_daemon.readers.local import LocalReader
-from lastgood_daemon.terminal import Progress, say
+from lastgood_daemon.terminal import ProgressLine, say
 
 
 def add_arguments(parser: argparse.ArgumentParser, *settings: str) -> None:
@@ -64,7 +64,7 @@ def open_bundle(name: str, settings: Settings, scratch: Path) -> tuple[Bundle, R
 
 
 def _is_own(bundle: Bundle, settings: Settings) -> bool:
-    """It lies in this user's own state folder, and came from this user's job."""
+    """Whether the bundle lies in this user's own state folder, and came from this user's job."""
     local, incident_id = LocalReader(settings), bundle.id
     try:
         same = local.open(incident_id).manifest["checksum"] == bundle.manifest["checksum"]
@@ -89,7 +89,7 @@ def _ask(bundle: Bundle, host: str, command: list[str], cwd: Path, variables: di
 
 
 def _has_gpu() -> bool:
-    """By the files of NVIDIA's, AMD's or WSL's driver. NVIDIA's are only made at the first use, such as by NVML."""
+    """Whether a GPU driver's files are there. NVIDIA's are only made at the first use, such as by NVML."""
     if any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
         return True
     try:
@@ -133,7 +133,7 @@ def _jobs_command(recording: Recording, folder: Path) -> list[str]:
 
 
 def _one_process(command: list[str]) -> list[str]:
-    """People give the command that they started the job with. A replay runs one rank of it."""
+    """Checks that the command is one rank's. People give the one that they started the whole job with."""
     launchers = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed", "srun")
     if any(os.path.basename(word) in launchers for word in command[:3]):
         raise LastgoodError("a replay runs one rank: give its command without the launcher, as in `python train.py`")
@@ -162,7 +162,7 @@ def _start_of(recording: Recording, cwd: Path | None, given: list[str]) -> tuple
 @contextlib.contextmanager
 def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, Launcher]]:
     settings = flags.load_settings(options)
-    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, Progress() as progress:
+    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, ProgressLine() as progress:
         scratch = Path(folder).resolve()
         bundle, recording = open_bundle(name, settings, scratch)
         command, cwd, variables = _start_of(recording, options.cwd, options.command)
@@ -176,11 +176,12 @@ def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, L
         incident = bundle.incident
         ended = max(incident.time or 0, (incident.replay and incident.replay.time) or 0)
         launcher.surroundings = of_job.as_job_started(private_start.load(bundle, settings.state_dir), ended, sources={})
-        yield bundle, launcher
+        with contextlib.closing(launcher):
+            yield bundle, launcher
 
 
 def with_jobs_code(bundle: Bundle, launcher: Launcher) -> Launcher:
-    """Raises LastgoodError if a file has changed, and the job's copy of it is not on this machine."""
+    """A launcher for the job's own code. Raises LastgoodError if a file has changed, and its copy is not here."""
     assert bundle.recording
     moved = functools.partial(_rebased, old=bundle.recording.cwd, new=launcher.cwd)
     sources = of_job.edited_sources(private_start.load(bundle, launcher.settings.state_dir), moved)
@@ -194,7 +195,7 @@ def without_secrets(found: Record, launcher: Launcher) -> Record:
 
 
 def plan_for(incident: Incident) -> ConfirmPlan:
-    """To look for the incident's fault in today's code."""
+    """The plan that looks for the incident's fault in today's code."""
     found = incident.replay if incident.verdict == Verdict.REPRODUCED else None
     family, signal = found.family if found else incident.family, incident.ending.signal if incident.ending else None
     return ConfirmPlan(family=family, error=incident.error, signal=signal, is_jobs_code=False)

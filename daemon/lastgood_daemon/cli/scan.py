@@ -1,6 +1,7 @@
 """`lastgood scan ID` and `lastgood scan -- COMMAND`: exit 0 if all is well, 1 on findings, 125 if it cannot tell."""
 
 import argparse
+import contextlib
 import os
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli import rerun
 from lastgood_daemon.cli.main import CANNOT_TELL
 from lastgood_daemon.report import words
-from lastgood_daemon.terminal import Progress
+from lastgood_daemon.terminal import ProgressLine
 
 _LISTED_PER_CAUSE = 20
 
@@ -65,8 +66,8 @@ def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
 
 def _scan(options: argparse.Namespace) -> ScanReport:
     settings = flags.load_settings(options)
-    plan = ScanPlan(draws=options.draws, forward=options.forward, contents=settings.batch_contents)
-    plan.marks = options.quarantine is not None
+    marks = options.quarantine is not None
+    plan = ScanPlan(draws=options.draws, forward=options.forward, contents=settings.batch_contents, marks=marks)
     if bool(options.command) == bool(options.incident):
         raise LastgoodError("give an incident's id, or a command after --")
     if options.incident:
@@ -75,10 +76,11 @@ def _scan(options: argparse.Namespace) -> ScanReport:
                 raise LastgoodError("the incident's batch came from no DataLoader, so there is no dataset to scan")
             return rerun.without_secrets(_scan_for(bundle, launcher, plan), launcher)
     device, gpu = rerun.choose_device(options.device, None)
-    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, Progress() as progress:
+    with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, ProgressLine() as progress:
         cwd = (options.cwd or Path()).absolute()
         launcher = Launcher(options.command, cwd, os.environ, settings, Path(folder).resolve(), device, gpu, progress)
-        return rerun.without_secrets(driver.scan(launcher, plan), launcher)
+        with contextlib.closing(launcher):
+            return rerun.without_secrets(driver.scan(launcher, plan), launcher)
 
 
 def _line(sample: FailingSample) -> str:
@@ -113,7 +115,9 @@ def main(options: argparse.Namespace) -> int:
     for loader in report.loaders if options.quarantine else ():
         if loader.dataset:
             lines = [
-                quarantine_file.Line(one.position, ": ".join(filter(None, (one.located.name, one.cause))), one.mark)
+                quarantine_file.ListedSample(
+                    one.position, ": ".join(filter(None, (one.located.name, one.cause))), one.mark
+                )
                 for one in report.samples
                 if one.loader == loader.loader and one.located
             ]

@@ -32,7 +32,7 @@ def _nodes(nodes: list[Node]) -> str:
 
 
 def _joined(bundle: Bundle, nodes: list[Node], readers: list[lookup.Reader]) -> Incident | None:
-    """None if the other nodes add nothing."""
+    """The incident with what the other nodes know. None if they add nothing."""
     try:
         joined = hangs.with_every_node(bundle.incident, nodes, readers)
     except LastgoodError:  # a later release's incident is still shown as JSON

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _addresses(settings: Settings) -> list[str]:
-    """Without --daemon: this user's standing daemon and the embedded ones."""
+    """The daemons to ask. Without --daemon, this user's standing daemon and the embedded ones."""
     local = [
         path
         for path in state.sockets(settings.state_dir).glob("*.sock")

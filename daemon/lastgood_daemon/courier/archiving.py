@@ -58,7 +58,7 @@ class Archiver:
         try:
             if send(parcel):
                 path.unlink(missing_ok=True)
-            self._beat()
+            self._heartbeat()
         except UnknownIncidentError:
             path.unlink(missing_ok=True)
         except DamagedError as error:  # trying again would not help
@@ -69,7 +69,7 @@ class Archiver:
             why = str(error) if isinstance(error, LastgoodError | OSError) else type(error).__name__
             self._problems[path] = why if isinstance(error, ArchiveError) else f"cannot archive {parcel.id}: {why}"
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._box.lock)
 
@@ -84,7 +84,7 @@ class Archiver:
         return self._send(parcel, size_without_weights) or self._send(parcel, lambda bundle: bundle.size)
 
     def _send(self, parcel: Parcel, limit: Callable[[Bundle], int]) -> bool:
-        """True if the archive has the whole bundle."""
+        """Sends a bundle. Returns True if the archive has the whole of it."""
         reader, sender = self._reader(parcel.daemon), self._sender(parcel.owner)
         while True:
             version, bundle = time.time_ns(), reader.open(parcel.id)
@@ -98,7 +98,7 @@ class Archiver:
 
     def _read(self, reader: Reader, bundle: Bundle, name: str) -> Iterator[bytes]:
         for chunk in reader.read(bundle.id, name, 0) if reader.address else _chunks(bundle, name):
-            self._beat()
+            self._heartbeat()
             yield chunk
 
 

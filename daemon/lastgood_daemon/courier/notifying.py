@@ -35,14 +35,14 @@ _MENTION = re.compile(r"@(?=(?:all|channel|everyone|here)\b)")
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with a GET, and lose the message without a word."""
+    """Refuses redirects. urllib would follow with a GET, and lose the message without a word."""
 
     def redirect_request(self, *_arguments: object, **_options: object) -> None:
         return None
 
 
 def _post(url: str, text: str) -> None:
-    """No error quotes the URL, which is the secret."""
+    """Posts a message. No error quotes the URL, which is the secret."""
     plain = _MENTION.sub("@\u200b", html.escape(text, quote=False))  # Mattermost and others ping on the bare word
     body = json.dumps({"text": plain, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False})
     request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json", "User-Agent": "lastgood"})
@@ -76,7 +76,7 @@ def _others(url: str, incident: Incident) -> list[Summary]:
 
 
 def _is_told_by_another_node(incident: Incident, archive: str | None) -> bool:
-    """Only the node that leads the job's entry posts. One that may yet turn out to be a victim does not count."""
+    """Whether another node leads the job's entry, and so posts. One that may yet be a victim does not count."""
     if not archive or (incident.world_size or 1) <= len(incident.local_ranks):
         return False
     sure = [s for s in _others(archive, incident) if s.role == Role.CULPRIT or (s.final and s.role != Role.VICTIM)]

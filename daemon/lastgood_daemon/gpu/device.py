@@ -23,7 +23,7 @@ _XID_WAIT_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-class Device:
+class NvmlDevice:
     def __init__(self, index: int, driver: str, interval: float) -> None:
         self.index, self._driver = index, driver
         self._patience = max(5 * interval, 2.0)

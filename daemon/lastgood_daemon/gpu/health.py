@@ -92,7 +92,7 @@ def assess(gpu: GpuState, now: float) -> tuple[Health, list[str]]:
     if failures:
         return "failed", list(dict.fromkeys(failures))
 
-    warnings, blind_spots = _warnings(gpu, now), _blind_spots(gpu)
+    warnings, blind_spots = _warnings(gpu, now), _unreadable(gpu)
     if warnings:
         return "warning", warnings + blind_spots
     return ("unknown", blind_spots) if blind_spots else ("ok", [])
@@ -118,7 +118,7 @@ def _asks_for(action: str) -> str:
     return f"the driver asks for recovery: {action}"
 
 
-def _blind_spots(gpu: GpuState) -> list[str]:
+def _unreadable(gpu: GpuState) -> list[str]:
     spots = _hangs(gpu) + [f"the {query} query fails" for query, status in gpu.queries.items() if status == "error"]
     if spots:
         return spots

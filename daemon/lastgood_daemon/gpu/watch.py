@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lastgood.faults.xids import classify
 from lastgood.records.gpus import GpuHistory, GpuStatus, GpuSummary, Telemetry, Xid
 from lastgood_daemon.gpu import nvml
-from lastgood_daemon.gpu.device import HISTORY_SECONDS, Device
+from lastgood_daemon.gpu.device import HISTORY_SECONDS, NvmlDevice
 from lastgood_daemon.gpu.health import assess, weigh
 from lastgood_daemon.gpu.poller import Poller
 from lastgood_daemon.gpu.state import GpuFaults, GpuState
@@ -36,7 +36,7 @@ class GpuWatch:
         self._interval = interval
         # Only the supervising thread writes these two, and it replaces them whole.
         self._status = NvmlStatus(problem="the watch has not been started")
-        self._devices: tuple[Device, ...] = ()
+        self._devices: tuple[NvmlDevice, ...] = ()
         self._tried = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="lastgood-nvml", daemon=True)
@@ -78,7 +78,7 @@ class GpuWatch:
         return [GpuStatus(**vars(_summary(gpu)), **vars(gpu.readings)) for gpu in self.states()]
 
     def history(self, since: float) -> Telemetry:
-        """From `since` on. Samples go back ten minutes at most."""
+        """The telemetry from `since` on. Samples go back ten minutes at most."""
         oldest = max(since, time.time() - HISTORY_SECONDS)
         gpus, xids = [], []
         for device in self._devices:
@@ -123,7 +123,7 @@ class GpuWatch:
             problem = "NVML library not found" if missing else f"NVML did not start: {error}"
             self._status = NvmlStatus(problem=problem, installed=not missing)
             return False
-        self._devices = tuple(Device(index, driver, self._interval) for index in range(count))
+        self._devices = tuple(NvmlDevice(index, driver, self._interval) for index in range(count))
         self._status = NvmlStatus(driver=driver)
         return True
 

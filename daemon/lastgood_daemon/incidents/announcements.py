@@ -25,14 +25,14 @@ class Alert(NamedTuple):
     archive: str  # the job's own, if it has one
 
 
-def _struck(incident: Incident) -> float:
+def _fault_time(incident: Incident) -> float:
     """When the fault struck, so that the first node's leads. One that is heard of late must still count as recent."""
     now = time.time()
     return incident.time if incident.time and 0 <= now - incident.time <= _LATE_SECONDS else now
 
 
 class Announcements:
-    """Hold `lock` to read."""
+    """The incidents that the metrics tell of. Hold `lock` to read."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
@@ -41,7 +41,7 @@ class Announcements:
         self.alerts: dict[str, Alert] = {}  # each job's newest incident
 
     def announce(self, incident: Incident, is_new: bool, archive: str = "") -> None:
-        """A later word may change an incident's role. The rules go by the newest, so its time then moves a little."""
+        """Announces an incident. The rules go by the newest, so when its role changes its time moves a little."""
         job, role = str(incident.job), incident.role
         family = incident.family if incident.family in FAULT_FAMILIES else Family.CRASH
         if is_new:
@@ -58,7 +58,7 @@ class Announcements:
             if (family, role) == (Family.STALL, Role.VICTIM):
                 return  # only the node that they wait for can tell a stall from a long checkpoint
             self.alerts.pop(job, None)
-            self.alerts[job] = Alert(incident.id, family, role, _struck(incident), time.monotonic(), archive)
+            self.alerts[job] = Alert(incident.id, family, role, _fault_time(incident), time.monotonic(), archive)
             if len(self.alerts) > _MAX_ALERTS:
                 del self.alerts[next(iter(self.alerts))]
 

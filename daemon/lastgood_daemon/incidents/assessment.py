@@ -48,7 +48,7 @@ class Assessment:
 
 
 def likeliest_first(report: NonFiniteReport) -> tuple[int, bool, int, bool, bool, bool, int]:
-    """By the tap if it tells, and else by a rank's own batch and loss: the all-reduce gives all the same gradient."""
+    """A sort key for suspects: by the tap, or else by batch and loss. The all-reduce gives all the same gradient."""
     is_peers, is_own = report.came_from == CameFrom.PEER, report.came_from == CameFrom.OWN
     return report.updates, is_peers, report.step, not is_own, not report.bad_input, report.what not in _OWN, report.rank
 
@@ -56,7 +56,7 @@ def likeliest_first(report: NonFiniteReport) -> tuple[int, bool, int, bool, bool
 def assess(
     non_finite: list[NonFiniteReport], endings: list[EndingReport], end: JobEnd, ranks_seen: int = 0
 ) -> Assessment | None:
-    """None if nothing happened that is lastgood's business."""
+    """Assesses the reports of one fault. None if nothing happened that is lastgood's business."""
     reports: list[FaultReport] = [*non_finite, *endings]
     ranks_seen = max(ranks_seen, len({report.rank for report in reports}))
     all_here = all(report.world_size <= (report.local_ranks or ranks_seen) for report in reports)
@@ -168,7 +168,7 @@ def assess_stall(ranks: list[StalledRank]) -> Assessment | None:
 
 
 def assess_log(lead: Circumstances, end: JobEnd) -> Assessment | None:
-    """For an assert that no rank's hook saw, such as one before the first step."""
+    """Assesses an assert that no rank's hook saw, such as one before the first step."""
     if not (end.finding and end.finding.is_assert) or end.cancelled or not end.exit_code:
         return None
     reason = "no step was recorded around the fault"

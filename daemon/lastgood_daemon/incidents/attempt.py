@@ -10,6 +10,7 @@ from lastgood_daemon.incidents import assessment, deaths, joining, replays
 from lastgood_daemon.incidents.case import Case
 from lastgood_daemon.incidents.drift import Drift
 from lastgood_daemon.incidents.ranks import Rank
+from lastgood_daemon.incidents.stages import Stage
 from lastgood_daemon.incidents.stalls import Stalls
 
 SETTLE_SECONDS = 2.0  # for the other ranks' reports of the same fault
@@ -56,12 +57,12 @@ class Attempt:
                 self.end = end if are_in or end.exit_code or self.has_ended(now) else None
 
     def is_undecided(self, run: str) -> bool:
-        """The run has failed, and it is too early to say whether that makes an incident."""
+        """Whether the run has failed, and it is too early to say if that makes an incident."""
         return self.end is None and run in self._ends and bool(self._ends[run][0].exit_code)
 
     def teller(self, case: Case) -> str:
         """The run that prints the report."""
-        lead = case.leader[0].report if case.leader else case.assessment and case.assessment.lead
+        lead = leader[0].report if (leader := case.replays.leader) else case.assessment and case.assessment.lead
         return next((r.identity.run for r in self.ranks if r.identity.rank == getattr(lead, "rank", None)), self.run)
 
     def is_gone(self, rank: Rank, now: float) -> bool:
@@ -75,12 +76,12 @@ class Attempt:
         return all(rank.ending or self.is_gone(rank, now) for rank in awaited)
 
     def is_over(self, now: float) -> bool:
-        """No rank of this job is left, and none will be restarted."""
+        """Whether no rank of this job is left, and none will be restarted."""
         launcher_gone = all(rank.state.job_over or self.is_gone(rank, now) for rank in self.ranks)
         return self.has_ended(now) and (self.end is not None or (launcher_gone and self._is_complete(now)))
 
     def _is_complete(self, now: float) -> bool:
-        """A rank's relay may still be starting."""
+        """Whether all ranks have been heard, or have had their time. A relay may still be starting."""
         expected = max((rank.identity.local_ranks or rank.identity.world_size for rank in self.ranks), default=0)
         return len(self.ranks) >= expected or now - (self.first_ending or now) > SETTLE_SECONDS
 
@@ -98,7 +99,7 @@ class Attempt:
         return self.cases[-1]
 
     def update(self, now: float) -> None:
-        """Sort new reports into cases, and assess each open case again."""
+        """Sorts new reports into cases, and assesses each open case again."""
         for report in (report for rank in self.ranks for report in rank.reports.values()):
             if isinstance(report, NonFiniteReport) and self.case_of(report) is None:
                 near = next((case for case in self.cases if joining.joins(report, case.non_finite)), None)
@@ -118,15 +119,17 @@ class Attempt:
             if lead and (drop := lead.drop) and drop.outcome != "stopped":
                 counts = [rank.drops[drop.key] for rank in self.ranks]  # all ranks drop an update together
                 case.repeats = sum(counts) if drop.outcome == "evaluation" else max(counts)
-            if case.closing is None and not case.finished_replays and not case.running:
+            if case.stage is Stage.GATHERING:
                 self._assess(case, endings if case.takes_endings else [], end, now)
 
     def _place_endings(self, endings: list[EndingReport], end: JobEnd, now: float) -> None:
-        follows = [case for case in self.cases if not case.done and joining.follow_from(endings, case.non_finite)]
+        follows = [
+            case for case in self.cases if not case.stage.is_done and joining.follow_from(endings, case.non_finite)
+        ]
         if taker := next((case for case in self.cases if case.takes_endings), None):
-            is_untouched = taker.closing is None and not (taker.non_finite or taker.running or taker.finished_replays)
-            if follows and is_untouched:  # the bad step took long to seal, so the other ranks' endings came first
-                taker.takes_endings, taker.discarded, taker.closing = False, True, ""
+            if follows and taker.stage is Stage.GATHERING and not taker.non_finite:
+                taker.takes_endings = False  # the bad step was slow to seal, so the other ranks' endings came first
+                taker.move(Stage.DISMISSED)
                 follows[-1].takes_endings = True
             return
         if not endings:
@@ -152,7 +155,8 @@ class Attempt:
             return
         found = assessment.assess(case.non_finite, endings, end, len(self.ranks))
         case.assessment = found or case.assessment
-        case.discarded = found is None and self.is_over(now)  # it was the aftermath of something harmless
+        if found is None and self.is_over(now):
+            case.move(Stage.DISMISSED)  # it was the aftermath of something harmless
         lead = found and found.lead
         is_mute = isinstance(lead, EndingReport) and (deaths.is_abort(lead) or lead.ending.how == Exit.KILLED)
         case.awaits_log = is_mute and bool(self.run) and self.end is None and now - case.opened < _LOG_SECONDS
@@ -169,27 +173,25 @@ class Attempt:
             self.cases.append(case)
 
     def advance(self, case: Case, now: float, busy_gpus: set[str]) -> None:
-        """Start, follow or give up a case's replays."""
-        if case.running:
-            case.collect(self.is_gone(case.running.rank, now))
-        if case.running and case.running.replay.gpu in busy_gpus:
-            case.stop_replay("another rank started on its GPU")
-        if case.assessment is None or case.closing is not None or case.running:
-            return
-        if not self.is_over(now):
-            case.progress = "waiting for the job to end"
+        """Starts, follows or gives up a case's replays."""
+        if running := case.replays.running:
+            case.replays.collect(self.is_gone(running.rank, now))
+        if running and running.replay.gpu in busy_gpus:
+            case.replays.stop("another rank started on its GPU")
+        if case.assessment is None or not case.stage.is_open or case.replays.running or not self.is_over(now):
             return
         suspects = [r for r in case.assessment.suspects if (rank := self.rank_of(r.id)) and not self.is_gone(rank, now)]
         gpus = [rank.identity.gpu_uuid for rank in self.ranks if rank.identity.gpu_uuid not in ("", *busy_gpus)]
         gpus = [] if case.assessment.family == Family.HOST_ERROR else gpus
-        replay = replays.next_replay(suspects, case.finished_replays, gpus, case.doubted_gpus)
+        replay = replays.next_replay(suspects, case.replays.finished, gpus, case.doubted_gpus)
         if case.end.cancelled:
-            case.closing = "the job was cancelled"
+            case.move(Stage.CLOSED, "the job was cancelled")
         elif replay is None:
-            case.closing = "the rank's relay went away" if case.assessment.suspects and not suspects else ""
+            case.move(Stage.CLOSED, "the rank's relay went away" if case.assessment.suspects and not suspects else "")
         elif not replay.report.replays:
-            case.closing = "replays are switched off"
+            case.move(Stage.CLOSED, "replays are switched off")
         elif replay.gpu in busy_gpus:
-            case.closing = "another rank is using its GPU"
-        elif not any(other.running for other in self.cases) and (rank := self.rank_of(replay.report.id)):
-            case.start(replay, rank)
+            case.move(Stage.CLOSED, "another rank is using its GPU")
+        elif not any(other.replays.running for other in self.cases) and (rank := self.rank_of(replay.report.id)):
+            case.move(Stage.REPLAYING)
+            case.replays.start(replay, rank, case.assessment.family)

@@ -17,7 +17,7 @@ from lastgood_daemon.report.advice import advise
 
 
 def _known(record: object, kind: type) -> dict[str, Any]:
-    """Like `fields_of`, to lay over another record's values: what is None hides nothing."""
+    """The fields of a record that are not None, to lay over another record's values."""
     return {name: value for name, value in fields_of(record, kind).items() if value is not None}
 
 
@@ -62,7 +62,7 @@ def _failure(result: ReplayResult) -> Failure | None:
 
 
 def with_replay(incident: Incident, result: ReplayResult, rank: int | None) -> Incident:
-    """`result` is what the driver returned for that rank, with or without its diagnosis."""
+    """Adds what the driver returned for that rank, with or without its diagnosis."""
     found = result.diagnosis or Diagnosis()
     replay = ReplaySummary(**fields_of(result, ReplayRun), rank=rank, trials=found.trials, repro=found.repro)
     replay.tolerated, replay.notes = found.tolerated, found.notes or result.notes

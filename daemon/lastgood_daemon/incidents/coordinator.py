@@ -16,11 +16,13 @@ from lastgood_daemon.gpu.watch import GpuWatch
 from lastgood_daemon.incidents import assessment
 from lastgood_daemon.incidents.announcements import Announcements
 from lastgood_daemon.incidents.attempt import GONE_AFTER_SECONDS, Attempt
-from lastgood_daemon.incidents.case import Case
+from lastgood_daemon.incidents.case import Case, Publication, Uploads
 from lastgood_daemon.incidents.orders import orders_for
 from lastgood_daemon.incidents.publisher import Publisher
 from lastgood_daemon.incidents.ranks import Rank
+from lastgood_daemon.incidents.stages import Stage
 from lastgood_daemon.report import text
+from lastgood_daemon.store.assembly import BundleParts
 from lastgood_daemon.store.store import Store
 from lastgood_protos import v1
 
@@ -33,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """Every relay and every scrape waits for `lock`, so nothing may touch a disk or a GPU while it is held."""
+    """Holds the ranks and their incidents. All relays wait for `lock`, so nothing may touch a disk or GPU under it."""
 
     def __init__(self, store: Store, gpus: GpuWatch) -> None:
         self.lock = threading.Condition()
@@ -85,7 +87,7 @@ class Coordinator:
 
     @staticmethod
     def _is_closed(attempt: Attempt, identity: Any) -> bool:
-        """A later job can reuse a rendezvous port."""
+        """Whether this rank has already ended in the attempt. A later job can reuse a rendezvous port."""
         return any(other.identity.rank == identity.rank and other.ending for other in attempt.ranks)
 
     def stream_changed(self, rank: Rank, change: int) -> None:
@@ -96,25 +98,31 @@ class Coordinator:
     def receive(self, owner: str, incident_id: str, bundle: Bundle | None, purpose: str, problem: str = "") -> None:
         """An upload for an open case, or with `problem`, word that it cannot be stored."""
         with self.lock:
-            case = next((case for case in self._cases(owner) if case.id == incident_id and not case.done), None)
+            case = next(
+                (case for case in self._cases(owner) if case.id == incident_id and not case.stage.is_done), None
+            )
             if case is None:
                 raise LastgoodError(f"no open incident {incident_id[:40]} takes an upload")
+            uploads = case.uploads
             if bundle is None:
-                case.upload_problem = problem if purpose == "CAPTURE" else case.upload_problem
-            elif len(case.uploads) >= _MAX_UPLOADS:
-                case.upload_problem = "too many were sent"
+                uploads.problem = problem if purpose == "CAPTURE" else uploads.problem
+            elif len(uploads.received) >= _MAX_UPLOADS:
+                uploads.problem = "too many were sent"
                 raise LastgoodError(f"incident {incident_id} is at its limit of {_MAX_UPLOADS} uploads")
             elif purpose == "CAPTURE":
-                case.uploads.append(bundle)
-                case.capture = bundle
+                uploads.received.append(bundle)
+                uploads.capture = bundle
             else:
-                case.uploads.append(bundle)
-                case.attachments[bundle.id] = bundle
+                uploads.received.append(bundle)
+                uploads.attachments[bundle.id] = bundle
         self._wake.set()
 
     def is_open(self, owner: str, incident_id: str) -> bool:
         with self.lock:
-            return any(case.id == incident_id and not case.done for case in self._cases(owner))
+            return self._open_case(owner, incident_id) is not None
+
+    def _open_case(self, owner: str, incident_id: str) -> Case | None:
+        return next((case for case in self._cases(owner) if case.id == incident_id and not case.stage.is_done), None)
 
     def _attempts(self, owner: str, run: str | None) -> list[Attempt]:
         return [one for one in self.attempts.values() if one.owner == owner and (run is None or run in one.runs)]
@@ -122,8 +130,8 @@ class Coordinator:
     def _cases(self, owner: str, run: str | None = None) -> list[Case]:
         return [case for attempt in self._attempts(owner, run) for case in attempt.cases]
 
-    def are_heard_out(self, owner: str, sessions: list[str], waited: float) -> bool:
-        """Every one of these ranks has reported its ending, or never will."""
+    def have_all_ended(self, owner: str, sessions: list[str], waited: float) -> bool:
+        """Whether each of these ranks has reported its ending, or never will."""
         with self.lock:
             ranks = [self.ranks.get((owner, session)) for session in sessions]
             sealing = [rank for rank in ranks if rank and rank.streams and not rank.ending]
@@ -141,28 +149,29 @@ class Coordinator:
             is_unexplained = not self._cases(owner, run) and all(attempt.end for attempt in attempts)
             if is_unexplained and (found := assessment.assess_log(lead, end)):
                 attempt = self.attempts[owner, f"log/{run}"] = Attempt(owner, run, end=end)
-                attempt.cases.append(Case(new_id(time.time()), owner, now, assessment=found, end=end, closing=""))
+                attempt.cases.append(
+                    Case(new_id(time.time()), owner, now, assessment=found, end=end, stage=Stage.CLOSED)
+                )
         self._wake.set()
 
     def job_progress(self, owner: str, run: str) -> Any:
         with self.lock:
             attempts = self._attempts(owner, run)
             own = [case for attempt in attempts for case in attempt.cases if attempt.teller(case) == run]
-            waiting = [case for case in self._cases(owner, run) if not case.done]
+            waiting = [case for case in self._cases(owner, run) if not case.stage.is_done]
+            reported = [case for case in own if not (case.stage.is_dismissed or case.recovered)]
             return v1.JobProgress(
                 message=next((case.progress for case in waiting if case in own), ""),
-                headline=own[-1].headline if own and own[-1] in waiting else "",
+                headline=own[-1].headline if own and (own[-1] in waiting or own[-1].stage.is_dismissed) else "",
                 done=not waiting and not any(attempt.is_undecided(run) for attempt in attempts),
-                incident_ids=[case.id for case in own if case.published and not (case.discarded or case.recovered)],
+                incident_ids=[case.id for case in reported if case.publication.version],
             )
 
     def cancel(self, owner: str, run: str) -> None:
         with self.lock:
             for case in self._cases(owner, run):
-                case.is_stalled = False
-                if case.closing is None:
-                    case.stop_replay("it was cancelled")
-                    case.closing = "the replay was cancelled"
+                case.replays.stop("it was cancelled")
+                case.move(Stage.CLOSED, "the replay was cancelled" if case.stage.is_open else "")
         self._wake.set()
 
     # The coordinator's own thread
@@ -201,30 +210,44 @@ class Coordinator:
         with self.lock:
             attempt.update(now)
             unnamed = [case for case in attempt.cases if case.suggested_ids]
-            cases = [case for case in attempt.cases if not case.done and (case.assessment or case.discarded)]
+            cases = [
+                case
+                for case in attempt.cases
+                if not case.stage.is_done and (case.assessment or case.stage.is_dismissed)
+            ]
             job_gpus = [rank.identity.gpu_uuid for rank in attempt.ranks]
         for case in unnamed:
             self._choose_id(case)
         for case in cases:
-            weighed = self._publisher.weigh_hardware(case, job_gpus, now)
+            self._tick_case(attempt, case, job_gpus, now)
+
+    def _tick_case(self, attempt: Attempt, case: Case, job_gpus: list[str], now: float) -> None:
+        weighed = self._publisher.weigh_hardware(case, job_gpus, now)
+        with self.lock:
+            case.hardware, case.doubted_gpus = weighed
+            self._advance(attempt, case, now)
+            ranks, capture = [rank.identity.rank for rank in attempt.ranks], case.uploads.capture
+            incident = None if case.stage.is_dismissed else case.incident(ranks)
+            if incident and incident.verdict == Verdict.REPRODUCED and case.is_certain and case.replays.running:
+                case.headline = text.headline(incident)
+            parts = BundleParts(
+                capture, case.uploads.attachments.get(capture.id) if capture else None, dict(case.statistics)
+            )
+        if incident is None:
+            self._store.remove(case.id)
+            return self._finish(case)
+        if self._publisher.is_finished_already(case):
             with self.lock:
-                case.hardware, case.doubted_gpus = weighed
-                self._advance(attempt, case, now)
-                incident = None if case.discarded else case.incident([rank.identity.rank for rank in attempt.ranks])
-                if incident and incident.verdict == Verdict.REPRODUCED and case.is_certain:
-                    case.headline = text.headline(incident)
-                capture, statistics = case.capture, dict(case.statistics)
-            if incident is None:
-                self._store.remove(case.id)
-                self._finish(case)
-                continue
-            before = case.published
-            is_stored = self._publisher.publish(case, incident, capture, statistics, now)
-            if case.published != before:
-                self._remove_twins(attempt, case)
-            if is_stored and incident.final:
-                self.announcements.count_verdict(incident.verdict)
-                self._finish(case)
+                case.publication = Publication(version=("", None))
+            return self._finish(case)
+        before, publication = case.publication, self._publisher.publish(case, incident, parts, now)
+        with self.lock:
+            case.publication = publication
+        if publication.version != before.version:
+            self._remove_twins(attempt, case)
+        if incident.final and not publication.problem:
+            self.announcements.count_verdict(incident.verdict)
+            self._finish(case)
 
     def _remove_twins(self, attempt: Attempt, case: Case) -> None:
         """A daemon that has died may have heard another rank first, and begun this incident under that fault's id."""
@@ -237,7 +260,7 @@ class Coordinator:
                 self._store.remove(twin.id)
 
     def _choose_id(self, case: Case) -> None:
-        """Nobody learns a case's id before it is published, so the store is asked here, without the lock."""
+        """Gives a case a free id. Nobody learns it before it is published, so the store is asked without the lock."""
         free = [name for name in case.suggested_ids if self._store.owner_of(name) in (None, case.owner)]
         with self.lock:
             taken = {other.id for a in self.attempts.values() for other in a.cases if other is not case}
@@ -247,27 +270,30 @@ class Coordinator:
         live = (rank for rank in self.ranks.values() if rank.state.alive and not attempt.is_gone(rank, now))
         attempt.advance(case, now, {rank.identity.gpu_uuid for rank in live} - {""})
         waiting = [
-            other for other in self._cases(case.owner, attempt.run) if other.closing is None and other.takes_endings
+            other for other in self._cases(case.owner, attempt.run) if other.stage.is_open and other.takes_endings
         ]
         if attempt.run and not attempt.is_over(now) and case in waiting[:-_MAX_WAITING_CASES]:
-            case.closing = "the job was restarted too often to keep this one waiting"
-        case.discarded |= case.closing is not None and case.is_ordinary_bug
+            case.move(Stage.CLOSED, "the job was restarted too often to keep this one waiting")
+        if case.stage is Stage.CLOSED and case.is_ordinary_bug:
+            case.headline = text.ordinary_bug(leader[1]) if (leader := case.replays.leader) else ""
+            case.move(Stage.DISMISSED)
         if case.lacks_capture and (
             (holder := attempt.rank_of(case.wanted_capture or "")) is None or attempt.is_gone(holder, now)
         ):
-            case.upload_problem = "the rank's relay went away before it sent them"
+            case.uploads.problem = "the rank's relay went away before it sent them"
 
     def _finish(self, case: Case) -> None:
         with self.lock:
-            uploads, case.done = case.uploads, True
-            case.statistics, case.capture, case.uploads, case.attachments, case.telemetry = {}, None, [], {}, None
+            case.move(Stage.REMOVED if case.stage.is_dismissed else Stage.STORED)
+            uploads, case.uploads, case.statistics = case.uploads.received, Uploads(), {}
+            case.publication = dataclasses.replace(case.publication, telemetry=None)
         for upload in uploads:
             shutil.rmtree(upload.folder, ignore_errors=True)
 
     def _forget(self, now: float, after: float) -> None:
         for key, attempt in list(self.attempts.items()):
             last = max([rank.seen for rank in attempt.ranks] + [case.opened for case in attempt.cases], default=0)
-            idle = not any(rank.streams for rank in attempt.ranks) and all(case.done for case in attempt.cases)
+            idle = not any(rank.streams for rank in attempt.ranks) and all(case.stage.is_done for case in attempt.cases)
             if idle and now - last > after:
                 del self.attempts[key]
                 for rank in attempt.ranks:

@@ -34,12 +34,12 @@ class Death:
 
 
 def is_abort(report: EndingReport) -> bool:
-    """NCCL's watchdog ends a rank in this way, whether its own GPU has failed, or a peer, or a collective is late."""
+    """Whether the rank aborted. NCCL's watchdog does that when its GPU or a peer fails, or a collective is late."""
     return report.ending.how == Exit.FATAL_SIGNAL and "Abort" in (report.ending.signal or "")
 
 
 def _aborted(report: EndingReport, finding: Finding | None) -> Death | None:
-    """Only the log says why."""
+    """Explains an abort by the log, which alone says why."""
     if finding is None:
         return Death(report, Family.CRASH, is_doubtful=report.world_size > 1)
     is_blamed = finding.is_assert and finding.rank == report.rank
@@ -80,7 +80,7 @@ def _follows(death: Death, other: Death, all_here: bool) -> bool:
 
 
 def was_cancelled(end: JobEnd) -> bool:
-    """The signal may have gone to the launcher alone, and then only the log shows it."""
+    """Whether the job was cancelled. The signal may have gone to the launcher alone, which only the log shows."""
     return (end.cancelled or bool(end.finding and end.finding.was_cancelled)) and not end.restarted
 
 

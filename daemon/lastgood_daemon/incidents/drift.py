@@ -15,7 +15,7 @@ class Drift:
     _differing: dict[frozenset[int], int] = field(default_factory=dict)  # updates in a row, by pair of ranks
 
     def hear(self, rank: int, update: int, norm: float) -> bool:
-        """True the first time that it has a warning."""
+        """Compares one rank's gradient norm with the others'. Returns True the first time that it has a warning."""
         if self.warning or not math.isfinite(norm):
             return False
         other, theirs = self._first_heard.setdefault(update, (rank, norm))

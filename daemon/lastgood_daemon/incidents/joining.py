@@ -29,7 +29,7 @@ def _is_same_fault(report: FaultReport, other: FaultReport) -> bool:
 
 
 def joins(report: NonFiniteReport, group: list[NonFiniteReport]) -> bool:
-    """For reports that arrive one by one. A rank's second report is another fault."""
+    """Whether a new report belongs to this group. A rank's second report is another fault."""
     if not group or any(other.rank == report.rank for other in group):
         return False
     is_near = abs(report.time - group[0].time) <= _RANKS_SECONDS_APART and not (report.drop or group[0].drop)
@@ -41,7 +41,7 @@ def follow_from(endings: list[EndingReport], group: list[NonFiniteReport]) -> bo
 
 
 def join_ranks(reports: Iterable[FaultReport]) -> list[list[FaultReport]]:
-    """For reports that are all there, of any number of attempts: one group for each fault."""
+    """Sorts the reports of any number of attempts into one group for each fault."""
     groups: list[list[FaultReport]] = []
     for report in sorted(reports, key=lambda report: isinstance(report, EndingReport)):
         of_attempt = (group for group in groups if group[0].attempt == report.attempt)
@@ -88,7 +88,7 @@ def _entry(group: list[Sighted]) -> ListEntry:
 
 
 def named(entries: list[ListEntry], wanted: str) -> list[tuple[Node, ListEntry]]:
-    """`last` means the newest failure's leading node. Anything else is the end of an id, of any node."""
+    """The entries that a name means. `last` is the newest failure's leading node; anything else ends an id."""
     if wanted == "last":
         entries, wanted = entries[:1], entries[0].summary.id if entries else ""
     return [(node, entry) for entry in entries for node in entry.nodes if len(wanted) >= 4 and node.id.endswith(wanted)]

@@ -16,14 +16,14 @@ def orders_for(attempt: Attempt, rank: Rank) -> Any:
         if case is None:
             if isinstance(report, EndingReport) and _is_harmless(attempt, report):
                 orders.release.append(fault_id)
-        elif case.done:
+        elif case.stage.is_done:
             orders.release.append(fault_id)
-        elif case.published:
+        elif case.publication.version:
             orders.incident_ids[fault_id] = case.id
             if case.lacks_capture and case.wanted_capture == fault_id:
                 orders.upload.append(fault_id)
-            if case.running and case.running.replay.report.id == fault_id:
-                orders.replay.CopyFrom(case.running.order)
+            if (running := case.replays.running) and running.replay.report.id == fault_id:
+                orders.replay.CopyFrom(running.order)
     return orders
 
 

@@ -67,7 +67,7 @@ def _orphan(state_dir: Path, group: list[Bundle]) -> Orphan:
 
 
 def find_orphans(state_dir: Path) -> list[Orphan]:
-    """A damaged capture does not hide the others."""
+    """The captures that no daemon has taken. A damaged one does not hide the others."""
     captures, orphans = {}, []
     for path in sorted(state.captures(state_dir).glob("*")):
         try:
@@ -85,7 +85,7 @@ def find_orphans(state_dir: Path) -> list[Orphan]:
 
 
 def _deliver(orphan: Orphan, send: Callable[[Incident, Bundle], None]) -> None:
-    """Under a lock, since the runs of a node may all start at once."""
+    """Delivers one capture under a lock, since the runs of a node may all start at once."""
     try:
         lock = locks.acquire(orphan.group[0].folder / state.CAPTURE_LOCK)
     except FileNotFoundError:
@@ -99,7 +99,7 @@ def _deliver(orphan: Orphan, send: Callable[[Incident, Bundle], None]) -> None:
 
 
 def deliver(state_dir: Path, send: Callable[[Incident, Bundle], None], but_of_run: str | None = None) -> None:
-    """`send` must not return before the incident is stored, and must take the same one twice.
+    """Delivers all captures. `send` must store an incident before it returns, and take the same one twice.
 
     One that is refused stays, and does not hold up the others; the first refusal is raised at the end.
     """

@@ -1,15 +1,15 @@
 """Adds what the GPUs say to a case, and writes it out. It may wait, so it runs without the coordinator's lock."""
 
 import logging
+from dataclasses import replace
 
-from lastgood.bundle.manifest import Bundle
 from lastgood.records.captures import EndingReport
 from lastgood.records.incidents import Hardware, Incident
 from lastgood.records.kinds import Family, Role
 from lastgood.system import documents
 from lastgood_daemon.gpu.watch import GpuWatch
 from lastgood_daemon.incidents.announcements import Announcements
-from lastgood_daemon.incidents.case import Case
+from lastgood_daemon.incidents.case import Case, Publication
 from lastgood_daemon.store import assembly
 from lastgood_daemon.store.store import Store
 
@@ -29,7 +29,7 @@ class Publisher:
         found = case.assessment
         if not found or not (uuid := found.lead.gpu_uuid) or not _is_recent(case, now):
             return case.hardware, case.doubted_gpus
-        if case.telemetry is None:
+        if case.publication.telemetry is None:
             self._gpus.refresh(timeout=1.0)
         since = found.lead.time - _EVIDENCE_SECONDS
         by_gpu = {gpu: self._gpus.faults(gpu, since) for gpu in (uuid, *job_gpus) if gpu}
@@ -41,42 +41,36 @@ class Publisher:
             own = next((faults for faults in by_gpu.values() if faults.failed), own)
         return Hardware(failed=own.failed, reasons=own.reasons), doubted
 
-    def publish(
-        self, case: Case, incident: Incident, capture: Bundle | None, statistics: dict[int, list[bytes]], now: float
-    ) -> bool:
-        """Whether the store now holds this version of the incident."""
+    def is_finished_already(self, case: Case) -> bool:
+        """Whether an earlier daemon stored the final incident, and died before it told the relays."""
+        return not case.publication.version and bool((stored := self._store.summary_of(case.id)) and stored.final)
+
+    def publish(self, case: Case, incident: Incident, parts: assembly.BundleParts, now: float) -> Publication:
+        """Stores this version of the incident, unless the result names a problem."""
         assert case.assessment
-        lead = case.assessment.lead
-        version = documents.encode(incident), capture.folder if capture else None  # as text, where NaN equals NaN
-        if version == case.published:
-            if not case.counted:
-                self._announce(case, incident)
-            return True
-        if now < case.retry_at:
-            return False
-        if not case.published and (stored := self._store.summary_of(case.id)) and stored.final:
-            case.published, case.done = version, True  # an earlier daemon finished it, and died before it said so
-            return False
-        if _is_recent(case, now):
-            case.telemetry = self._gpus.history(lead.time - _TELEMETRY_SECONDS)
-        self._announce(case, incident)
-        attachments = case.attachments.get(capture.id) if capture else None
+        lead, state = case.assessment.lead, case.publication
+        folder = parts.capture.folder if parts.capture else None
+        version = documents.encode(incident), folder  # as text, where NaN equals NaN
+        if version == state.version:
+            return replace(state, problem="", is_announced=state.is_announced or self._announce(case, incident))
+        if now < state.retry_at:
+            return state
+        telemetry = self._gpus.history(lead.time - _TELEMETRY_SECONDS) if _is_recent(case, now) else state.telemetry
+        state = replace(state, telemetry=telemetry, is_announced=self._announce(case, incident) or state.is_announced)
         output = (lead.output if isinstance(lead, EndingReport) else None) or case.end.output or None
         try:
-            parts = assembly.Parts(capture, attachments, statistics, case.telemetry, output)
-            self._store.publish(case.owner, incident, parts)
+            self._store.publish(case.owner, incident, replace(parts, telemetry=telemetry, output=output))
         except OSError as error:
             log.error("cannot store incident %s: %s", case.id, error)
-            case.retry_at, case.progress = now + 2, f"the daemon cannot store the incident: {error.strerror}"
-            return False
-        case.published = version
-        return True
+            return replace(state, retry_at=now + 2, problem=f"the daemon cannot store the incident: {error.strerror}")
+        return replace(state, version=version, problem="")
 
-    def _announce(self, case: Case, incident: Incident) -> None:
-        if not (incident.is_survived or case.awaits_log) and (not case.may_be_ordinary_bug or case.retry_at):
-            self._announcements.announce(incident, is_new=not case.counted, archive=case.archive)
-            case.counted = True
+    def _announce(self, case: Case, incident: Incident) -> bool:
+        state = case.publication
+        if is_due := not (incident.is_survived or case.awaits_log or (case.may_be_ordinary_bug and not state.retry_at)):
+            self._announcements.announce(incident, is_new=not state.is_announced, archive=case.archive)
+        return is_due
 
 
 def _is_recent(case: Case, now: float) -> bool:
-    return case.telemetry is None or now - case.opened <= _EVIDENCE_SECONDS
+    return case.publication.telemetry is None or now - case.opened <= _EVIDENCE_SECONDS

@@ -1,6 +1,5 @@
 """What the daemon knows of each rank, from its relay's stream."""
 
-import math
 import statistics
 import time
 from collections import Counter, deque
@@ -9,6 +8,7 @@ from typing import Any
 from lastgood.bundle.manifest import ID_PATTERN
 from lastgood.errors import LastgoodError
 from lastgood.records.captures import EndingReport, FaultReport
+from lastgood.records.faults import StepValues, judge
 from lastgood.records.status import FailedAssert, LatestFigures
 from lastgood.system import documents
 from lastgood.system.text import job_label
@@ -112,8 +112,9 @@ class Rank:
                     setattr(latest, name, getattr(step, name))
             own = step.data_wait_seconds + step.forward_seconds
             self.own_seconds.append((own, step.data_wait_seconds + step.step_seconds))
-        overflows = step.HasField("loss_scale")
-        self.non_finite_steps += not (math.isfinite(step.loss) and (overflows or math.isfinite(step.gradient_norm)))
+        scale = step.loss_scale if step.HasField("loss_scale") else None
+        fault = judge(StepValues(loss=step.loss, gradient_norm=step.gradient_norm, loss_scale=scale))
+        self.non_finite_steps += fault is not None
 
     def _add_drop(self, event: Any) -> None:
         self._last_assert, self.latest.drop_time = event.number, event.time
@@ -135,7 +136,7 @@ class Rank:
 
 
 def slow_ranks(ranks: list[Rank]) -> list[Rank]:
-    """DDP makes every rank's step equally long, so only the time before the backward pass tells them apart."""
+    """The ranks that lag before their backward pass. DDP makes every rank's whole step equally long."""
     timed = [rank for rank in ranks if len(rank.own_seconds) == _SLOW_WINDOW and rank.state.alive]
     if len(timed) < 2:
         return []

@@ -12,6 +12,7 @@ from lastgood.system import documents
 from lastgood_daemon.incidents.assessment import Assessment, StalledRank, assess_stall
 from lastgood_daemon.incidents.case import Case
 from lastgood_daemon.incidents.ranks import Rank
+from lastgood_daemon.incidents.stages import Stage
 
 
 @dataclass
@@ -29,18 +30,19 @@ class Stalls:
             return None
         reports = list(map(_stalled, alive))
         if found := assess_stall(reports):
-            case = self._case = Case(new_id(time.time()), alive[0].owner, now, assessment=found, closing="")
-            case.stacks, case.is_stalled = {str(report.rank): report.stack for report in reports}, True
+            case = self._case = Case(new_id(time.time()), alive[0].owner, now, assessment=found, stage=Stage.STALLED)
+            case.stacks = {str(report.rank): report.stack for report in reports}
             case.statistics = {rank.identity.rank: list(rank.steps) for rank in alive}
         return self._case
 
     def follow(self, alive: list[Rank], endings: list[EndingReport], ranks: int) -> None:
-        if not (case := self._case) or not case.is_stalled:
+        if not (case := self._case) or case.stage is not Stage.STALLED:
             return
         went_well = sum(not rank.state.stalled for rank in alive) + sum(e.ending.how == Exit.EXITED for e in endings)
         if went_well == ranks:
             case.recovered, self._case = True, None  # a later stall is another incident
-        case.is_stalled = not case.recovered and bool(alive)
+        if case.recovered or not alive:
+            case.move(Stage.CLOSED)
 
 
 def _stalled(rank: Rank) -> StalledRank:

@@ -33,7 +33,7 @@ def _health(gpu: GpuState) -> dict[str, bool]:
 
 
 def _successes(gpu: GpuState) -> dict[str, bool]:
-    """The queries behind a stuck one are not running either. Xids have their own thread."""
+    """Whether each query works. Those behind a stuck one do not, but Xids have their own thread."""
     supported = ((query, status) for query, status in gpu.queries.items() if status != "unsupported")
     return {query: status == "ok" and (query == "xid" or not gpu.stale) for query, status in supported}
 

@@ -59,7 +59,7 @@ class JobCollector(Collector):
             return [*export(_OF_RANK, ("job_name", "rank"), by_labels), *export(_OF_NODE, (), {(): self})]
 
     def archives(self) -> dict[tuple[str, str], float]:
-        """Quoted, since an alert puts each into a command."""
+        """The jobs' archives. They are quoted, since an alert puts each into a command."""
         found = {job: self._archive or alert.archive for job, alert in self.told.alerts.items()}
         return {(job, shlex.quote(printable(url))): 1 for job, url in found.items() if url}
 

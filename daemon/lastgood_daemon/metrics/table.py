@@ -12,7 +12,7 @@ GAUGE, COUNTER = core.GaugeMetricFamily, core.CounterMetricFamily
 
 @dataclass(frozen=True)
 class Metric(Generic[Subject]):
-    """With `labels`, `read` gives a number for each value of the one label, or for each tuple of values of several.
+    """One exported metric. With `labels`, `read` gives a number for each label value, or for each tuple of them.
 
     None has no sample: what was not measured is never exported as 0.
     """
@@ -27,7 +27,7 @@ class Metric(Generic[Subject]):
 def export(
     table: Iterable[Metric[Subject]], labels: Sequence[str], subjects: Mapping[Any, Subject]
 ) -> Iterator[core.Metric]:
-    """Each subject's key is a tuple: its values of `labels`, which all metrics of the table have."""
+    """Yields a table's metrics. Each subject's key is a tuple of its values of `labels`, which they all have."""
     for metric in table:
         family = metric.kind(f"lastgood_{metric.name}", metric.help, labels=[*labels, *metric.labels])
         for shared, subject in subjects.items():

@@ -42,7 +42,7 @@ class ArchiveReader:
         return self._summaries((entry for entry in entries if entry.job == job_label(job)), "")
 
     def near(self, wanted: str, job: str = "") -> list[Summary]:
-        """Enough to join the failure that `wanted` names, without reading a year of others."""
+        """The summaries needed to join the failure that `wanted` names, without reading a year of others."""
         if ID_PATTERN.fullmatch(wanted):
             found = list(filter(None, [self._catalog.entry(wanted)]))
         elif wanted == "last":  # a damaged record must not hide the one before it
@@ -64,5 +64,5 @@ class ArchiveReader:
         raise NotThereError(f"incident {incident_id} in the archive is damaged: its manifest is missing")
 
     def read(self, incident_id: str, path: str, offset: int) -> Iterator[bytes]:
-        """Of the bundle that was opened last."""
+        """Reads a file of the bundle that was opened last."""
         return self._catalog.read(*self._opened[incident_id], path, offset)

@@ -9,7 +9,7 @@ from lastgood.bundle.manifest import MANIFEST, Bundle, file_digest
 from lastgood.errors import LastgoodError
 from lastgood.system import documents
 from lastgood_daemon.readers.lookup import Reader
-from lastgood_daemon.terminal import Progress
+from lastgood_daemon.terminal import ProgressLine
 
 _BAR = 24
 
@@ -42,7 +42,7 @@ def _destination(output: Path, incident_id: str) -> Path:
 
 def _download(reader: Reader, bundle: Bundle, partial: Path) -> None:
     total, done = bundle.size or 1, 0
-    with Progress() as progress:
+    with ProgressLine() as progress:
 
         def advance(position: int) -> None:
             share = (done + position) / total

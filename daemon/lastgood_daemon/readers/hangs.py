@@ -17,7 +17,7 @@ _AT_ONCE = 16
 
 
 def with_every_node(incident: Incident, nodes: list[Node], readers: list[Reader]) -> Incident:
-    """Any other incident comes back as it is. A node that cannot be read is left out."""
+    """Adds every readable node's positions to a hang. Any other incident comes back as it is."""
     by_address = {reader.address: reader for reader in readers}
 
     def positions_of(node: Node) -> list[Position]:

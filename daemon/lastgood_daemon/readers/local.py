@@ -20,7 +20,7 @@ class LocalReader:
         self.store, self._state_dir = Store(settings), settings.state_dir
 
     def _orphans(self) -> Iterator[tuple[Incident, Bundle]]:
-        """Those that say more than the store: a relay can die between reporting a fault and sending its batches."""
+        """The captures that say more than the store. A relay can die before it has sent its batches."""
         for orphan in find_orphans(self._state_dir):
             if orphan.incident:
                 stored = self.store.summary_of(orphan.incident.id)
@@ -39,7 +39,7 @@ class LocalReader:
                 folder = capture.folder / ".bundle"  # of links, and gone with the capture
                 if folder.exists():
                     return Bundle.open(folder)
-                return assembly.assemble(folder, incident, assembly.Parts(capture))
+                return assembly.assemble(folder, incident, assembly.BundleParts(capture))
         return self.store.open(incident_id, None)
 
     def read(self, incident_id: str, path: str, offset: int) -> Iterator[bytes]:

@@ -29,7 +29,7 @@ class Reader(Protocol):
     def summaries(self, job: str = "") -> list[Summary]: ...
 
     def open(self, incident_id: str) -> Bundle:
-        """Its manifest is checked. Its files may be on another machine, so get them through `read`."""
+        """Opens a bundle and checks its manifest. Its files may be on another machine, so get them through `read`."""
 
     def read(self, incident_id: str, path: str, offset: int) -> Iterator[bytes]: ...
 
@@ -66,7 +66,7 @@ def ask_all(readers: Sequence[Asked], question: Callable[[Asked], Answer]) -> li
 
 
 def list_incidents(readers: list[Reader], job: str = "", near: str | None = None) -> list[ListEntry]:
-    """With `near`, it may leave out all but the failure that this names."""
+    """Lists the incidents of all readers. With `near`, it may leave out all but the failure that this names."""
 
     def ask(reader: Reader) -> list[Summary]:
         return reader.near(near, job) if near and isinstance(reader, ArchiveReader) else reader.summaries(job)
@@ -105,7 +105,7 @@ def _find(readers: list[Reader], wanted: str | None, job: str | None) -> tuple[R
 
 
 def nodes_of(reader: Reader, incident_id: str) -> list[Node]:
-    """Empty if the list lacks it or cannot be had, which is no reason to withhold the incident."""
+    """An incident's nodes. It is empty if the list cannot be had, which is no reason to withhold the incident."""
     try:
         entries = list_incidents([reader], near=incident_id)
         return next((entry.nodes for _, entry in joining.named(entries, incident_id)), [])

@@ -33,7 +33,7 @@ def _clause(position: Position, ranks: list[int]) -> str:
 
 
 def describe(positions: list[Position], first: int | None) -> str:
-    """Ranks that stand at the same place share a clause. Rank `first` comes first, and then the smallest groups."""
+    """Says where the ranks stand, with a clause for each place. Rank `first` leads, then the smallest groups."""
     groups: dict[object, list[Position]] = {}
     for each in positions:
         groups.setdefault(

@@ -6,10 +6,19 @@ from collections.abc import Iterator
 
 from lastgood.bundle import saved_state
 from lastgood.records.captures import ErrorReport, UnusedParameters
-from lastgood.records.conclusions import Failure, FirstNonFinite, MadeBy, Sample, Token, ValueSummary
+from lastgood.records.conclusions import (
+    Diagnosis,
+    Failure,
+    FirstNonFinite,
+    MadeBy,
+    ReplayResult,
+    Sample,
+    Token,
+    ValueSummary,
+)
 from lastgood.records.drops import Drop
 from lastgood.records.incidents import Incident, ReplaySummary
-from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
+from lastgood.records.kinds import CameFrom, Claim, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
 from lastgood.records.places import Site
 from lastgood.system.text import plural, printable
 from lastgood_daemon.report import hangs, words
@@ -37,15 +46,28 @@ def headline(incident: Incident) -> str:
     if incident.role == Role.VICTIM:
         return f"{who} {did}{when}. This node's ranks are victims: the cause lies on another node."
     replay = incident.replay or ReplaySummary()
-    where = f"on {'one GPU' if replay.device == 'cuda' else 'the CPU'} in {replay.seconds or 0:.0f} s"
+    where = f"on {'one GPU' if replay.device == 'cuda' else 'the CPU'}"
+    took = f", and diagnosed in {replay.total_seconds:.0f} s" if replay.total_seconds and replay.trials else None
     outcome = {
         Verdict.PENDING: "The replay waits for the job to end.",
-        Verdict.REPRODUCED: f"Reproduced {where}.",
+        Verdict.REPRODUCED: f"Reproduced {where}{took or f' in {replay.total_seconds or replay.seconds or 0:.0f} s'}.",
         Verdict.NOT_REPRODUCED: "Not reproduced.",
         Verdict.DIFFERENT_FAILURE: "The replay failed in another way.",
         Verdict.NOT_REPLAYED: "Not replayed.",
     }[incident.verdict]
     return f"{who} {did}{when}. {outcome}"
+
+
+def ordinary_bug(result: ReplayResult) -> str:
+    """The last word on an exception that makes no incident."""
+    found = result.diagnosis or Diagnosis()
+    if result.verdict == Verdict.REPRODUCED and found.good_batch_fails:
+        return "the data is not the cause: a good batch fails in the same way."
+    if result.verdict == Verdict.NOT_REPRODUCED:
+        return "the data is not the cause, as far as a replay shows: the same batch passes there."
+    seen = next((control.seen for control in found.controls if control.claim == Claim.BATCH), None)
+    why = seen or result.reason or next(iter(found.unknown), "the replay failed in another way")
+    return f"could not tell whether the data is the cause: {why.removeprefix('the rest: ')}."
 
 
 def _site(site: Site) -> str:
@@ -244,7 +266,7 @@ def head(line: str, width: int) -> list[str]:
 
 
 def render(incident: Incident, last_rows: list[Row], width: int = 10_000, height: int | None = None) -> str:
-    """With `height`, the least important rows give way until the report fits."""
+    """The report as text. With `height`, the least important rows give way until it fits."""
     body = list(rows(incident))
     first = head(headline(incident), width)
     tail = [f"  {label}".ljust(_LABEL_WIDTH) + printable(text) for label, text in last_rows]  # commands stay whole

@@ -19,7 +19,7 @@ def numbers(values: Iterable[float]) -> str:
 
 
 def ranges(ranks: Iterable[float]) -> str:
-    """[0, 1, 2, 5] is "0-2, 5"."""
+    """Writes ranks as spans: [0, 1, 2, 5] is "0-2, 5"."""
     spans: list[list[float]] = []
     for rank in sorted(ranks):
         if spans and spans[-1][1] == rank - 1:
@@ -42,7 +42,7 @@ def at(found: Place | None) -> str:
 
 
 def at_and_inside(found: Place | None) -> str:
-    """With the library's line, since the user's may only be the one that starts the training."""
+    """The user's line with the library's, since the user's may only be the one that starts the training."""
     return at(found) + (f" (in {found.inner})" if found and found.file and found.inner else "")
 
 

@@ -7,7 +7,7 @@ from lastgood.errors import LastgoodError
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import CameFrom, Family, Verdict
 from lastgood.records.status import BROKEN, LIMITED, OK, Check
-from lastgood_daemon.selftest.jobs import Jobs, Machine, Outcome
+from lastgood_daemon.selftest.jobs import JobResult, Jobs, Machine
 
 # Samples are dealt to the ranks in turn, so odd ones go to the last. These lie in the warm-up, which is not timed.
 BAD_LABEL, BAD_INDEX, BAD_GRADIENT = 101, 85, 165
@@ -18,28 +18,28 @@ def _require(holds: object, seen: str) -> None:
         raise LastgoodError(seen)
 
 
-def _last_words(outcome: Outcome) -> str:
+def _last_error(outcome: JobResult) -> str:
     lines = outcome.log.strip().splitlines()
     errors = [line for line in lines if "Error" in line.partition(": ")[0]]
     return (errors or lines or ["it printed nothing"])[-1].strip()[:300]
 
 
-def _finished(outcome: Outcome, machine: Machine, what: str) -> Outcome:
+def _finished(outcome: JobResult, machine: Machine, what: str) -> JobResult:
     ended = outcome.status == 0 and len(outcome.ranks) == machine.ranks
-    _require(ended, f"{what} failed with status {outcome.status}: {_last_words(outcome)}")
+    _require(ended, f"{what} failed with status {outcome.status}: {_last_error(outcome)}")
     _require(all(rank.is_finite for rank in outcome.ranks), f"{what} ended with weights that are not finite")
     return outcome
 
 
-def _only_incident(outcome: Outcome) -> Incident:
+def _only_incident(outcome: JobResult) -> Incident:
     count = len(outcome.incidents)
-    _require(count == 1, f"{count} incidents were filed in place of one: {_last_words(outcome)}")
+    _require(count == 1, f"{count} incidents were filed in place of one: {_last_error(outcome)}")
     return outcome.incidents[0]
 
 
-def diagnosed(outcome: Outcome, machine: Machine, family: Family, sample: int) -> str:
+def diagnosed(outcome: JobResult, machine: Machine, family: Family, sample: int) -> str:
     incident, rank, device = _only_incident(outcome), sample % machine.ranks, "cuda" if machine.gpus else "cpu"
-    _require(incident.family == family, f"it was taken for {incident.family}, not {family}: {_last_words(outcome)}")
+    _require(incident.family == family, f"it was taken for {incident.family}, not {family}: {_last_error(outcome)}")
     _require(incident.rank == rank, f"rank {incident.rank} was blamed in place of rank {rank}")
     reason = f": {incident.replay.reason}" if incident.replay and incident.replay.reason else ""
     _require(incident.verdict == Verdict.REPRODUCED, f"the replay's verdict is {incident.verdict}{reason}")
@@ -49,8 +49,8 @@ def diagnosed(outcome: Outcome, machine: Machine, family: Family, sample: int) -
     return f"reproduced, and traced to sample {sample} on rank {rank}"
 
 
-def overhead(bare: Outcome, watched: Outcome, skipping: Outcome | None) -> Check:
-    """It is a measurement, so no figure fails. The runs are separate processes, hence the word on noise."""
+def overhead(bare: JobResult, watched: JobResult, skipping: JobResult | None) -> Check:
+    """Compares step times. No figure fails it. The runs are separate processes, hence the word on noise."""
     runs = {"bare": bare, "watched": watched, "skip": skipping}
     times = {name: round(statistics.median(run.ranks[0].step_ms), 3) for name, run in runs.items() if run}
     quartiles = [statistics.quantiles(run.ranks[0].step_ms) for run in (bare, watched)]
@@ -63,9 +63,9 @@ def overhead(bare: Outcome, watched: Outcome, skipping: Outcome | None) -> Check
 class SelfTest:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs, self._machine = jobs, jobs.machine
-        self._watched: Outcome | None = None
-        self._skipping: Outcome | None = None
-        self._with_nan: Outcome | None = None
+        self._watched: JobResult | None = None
+        self._skipping: JobResult | None = None
+        self._with_nan: JobResult | None = None
 
     def run(self) -> Iterator[Check]:
         try:
@@ -85,17 +85,17 @@ class SelfTest:
         if self._watched:
             yield overhead(bare, self._watched, self._skipping)
 
-    def _bare(self, name: str, *arguments: str) -> Outcome:
+    def _bare(self, name: str, *arguments: str) -> JobResult:
         return _finished(self._jobs.bare(name, *arguments), self._machine, "even without lastgood, the job")
 
-    def _require_same_bits(self, watched: Outcome, bare: Outcome, name: str, *arguments: str) -> None:
-        """A difference is lastgood's only if the job repeats itself without it."""
+    def _require_same_bits(self, watched: JobResult, bare: JobResult, name: str, *arguments: str) -> None:
+        """Requires equal weights. A difference is lastgood's only if the job repeats itself without it."""
         if watched.digests != bare.digests:
             repeats = self._bare(f"{name}-again", *arguments).digests == bare.digests
             _require(repeats, "could not tell: two runs without lastgood differ from each other here")
             raise LastgoodError("it ends with other bits than two runs without lastgood, which agree")
 
-    def _healthy(self, bare: Outcome) -> tuple[str, str]:
+    def _healthy(self, bare: JobResult) -> tuple[str, str]:
         watched = _finished(self._jobs.watched("healthy"), self._machine, "the watched job")
         warnings = [line for line in watched.log.splitlines() if line.startswith("lastgood: ")]
         _require(not warnings, f"it got a warning, and may not have been watched: {' '.join(warnings)[:300]}")
@@ -115,7 +115,7 @@ class SelfTest:
 
     def _nan(self) -> tuple[str, str]:
         self._with_nan = outcome = self._jobs.watched("nan", f"--nan={BAD_GRADIENT}")
-        _require(outcome.status == 0, f"the job failed with status {outcome.status}: {_last_words(outcome)}")
+        _require(outcome.status == 0, f"the job failed with status {outcome.status}: {_last_error(outcome)}")
         return OK, f"a NaN in a gradient was {diagnosed(outcome, self._machine, Family.NON_FINITE, BAD_GRADIENT)}"
 
     def _tap(self) -> tuple[str, str]:

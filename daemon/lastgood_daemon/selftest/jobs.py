@@ -62,7 +62,7 @@ class RankResult:
 
 
 @dataclass
-class Outcome:
+class JobResult:
     status: int
     ranks: list[RankResult]  # those that reached the end, in order
     log: str
@@ -98,7 +98,7 @@ def _is_given(variables: Mapping[str, str] | None, state_dir: Path) -> bool:
 
 @dataclass
 class Jobs:
-    """Each job gets a folder inside `folder`, with its output and its state folder."""
+    """Runs the self-test's jobs. Each gets a folder inside `folder`, with its output and its state folder."""
 
     machine: Machine
     users: Settings  # only what they say about this machine is used
@@ -106,13 +106,13 @@ class Jobs:
     on_progress: Callable[[str], None] = lambda _: None
     seconds: float = JOB_SECONDS
 
-    def bare(self, name: str, *arguments: str) -> Outcome:
+    def bare(self, name: str, *arguments: str) -> JobResult:
         return self._run(name, [], arguments)
 
-    def watched(self, name: str, *arguments: str, flags: tuple[str, ...] = ()) -> Outcome:
+    def watched(self, name: str, *arguments: str, flags: tuple[str, ...] = ()) -> JobResult:
         return self._run(name, [sys.executable, "-m", "lastgood_daemon", "run", *flags, "--"], arguments)
 
-    def _run(self, name: str, watcher: list[str], arguments: tuple[str, ...]) -> Outcome:
+    def _run(self, name: str, watcher: list[str], arguments: tuple[str, ...]) -> JobResult:
         self.on_progress(f"running the job '{name}'")
         command = [*watcher, sys.executable, str(SCRIPT), self.machine.backend, str(self.machine.ranks), *arguments]
         folder = self.folder / name
@@ -131,7 +131,7 @@ class Jobs:
         printed = re.findall(r"^result (.*)", output, re.MULTILINE)
         ranks = sorted((documents.parse(RankResult, line, "a rank's result") for line in printed), key=lambda r: r.rank)
         reader = LocalReader(settings)
-        return Outcome(status, ranks, log, [reader.open(each.id).incident for each in reader.summaries()])
+        return JobResult(status, ranks, log, [reader.open(each.id).incident for each in reader.summaries()])
 
     def _wait_for(self, command: list[str], folder: Path, settings: Settings) -> int:
         variables = {**own_variables(os.environ), **settings.as_environment(), "TMPDIR": str(folder / "tmp")}

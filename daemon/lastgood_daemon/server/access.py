@@ -26,7 +26,7 @@ def user(uid: int) -> Caller:
 
 
 def always(caller: Caller) -> Identify:
-    """For a socket that only this caller can reach."""
+    """Identifies every call as this caller's, for a socket that nobody else can reach."""
     return lambda _context: caller
 
 

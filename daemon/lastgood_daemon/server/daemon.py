@@ -93,14 +93,14 @@ class Daemon:
         ticker.start()
         self._cleanup.callback(ticker.join, 10)
         self._cleanup.callback(self.coordinator.stop)
-        threading.Thread(target=self._do_chores, daemon=True).start()
+        threading.Thread(target=self._do_periodic_work, daemon=True).start()
         if not self._run:  # else `lastgood run` sends, since it has to wait for that
             for_couriers = dataclasses.replace(settings, advertise=self._advertised())
             self._cleanup.callback(self._finish_sending, Dispatcher(for_couriers, log.warning, self._is_replaying))
 
     def _is_replaying(self) -> bool:
         with self.coordinator.lock:
-            return any(case.running for attempt in self.coordinator.attempts.values() for case in attempt.cases)
+            return any(case.replays.running for attempt in self.coordinator.attempts.values() for case in attempt.cases)
 
     @staticmethod
     def _finish_sending(dispatcher: Dispatcher) -> None:
@@ -109,7 +109,7 @@ class Daemon:
             log.warning(problem)
 
     def _claim(self, path: Path) -> None:
-        """gRPC would silently take over a live socket."""
+        """Takes the socket's lock, since gRPC would silently take over a live socket."""
         lock = state.daemon_lock(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -209,7 +209,7 @@ class Daemon:
                 self._cleanup.callback(started[0].shutdown)
             self.metrics_address = f"{host}:{started[0].server_port if started else port}"
 
-    def _do_chores(self) -> None:
+    def _do_periodic_work(self) -> None:
         pruned = None
         while True:
             try:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from lastgood.archive import urls
-from lastgood.archive.storage import foreseen_problem
+from lastgood.archive.storage import preflight_problem
 from lastgood.settings import Settings
 from lastgood.system import locks
 from lastgood_daemon.store.outbox import Outbox, Parcel, outboxes
@@ -53,27 +53,27 @@ class _Route:
     def has_courier(self) -> bool:
         return self._process is not None
 
-    def foresee(self) -> str | None:
-        """At the start, while somebody may still be watching."""
+    def preflight(self) -> str | None:
+        """Looks for a problem at the start, while somebody may still be watching."""
         with contextlib.suppress(OSError):
-            self.problem = foreseen_problem(self._settings.archive or "") if self.box.kind == "archive" else None
+            self.problem = preflight_problem(self._settings.archive or "") if self.box.kind == "archive" else None
         return self.problem
 
     def look(self, is_due: Callable[[Parcel], bool], longest_pause: float) -> bool:
-        """False once there is nothing to send."""
+        """Starts a courier if one is due. Returns False once there is nothing to send."""
         if self._process and self._process.poll() is not None:
             self._collect(self._process, longest_pause)
         waiting = self.box.waiting().values()
         ids = [parcel.id for parcel in waiting if self.box.kind == "archive" or parcel.final or is_due(parcel)]
         if self._process or (ids and locks.is_held(self.box.lock)):  # then another process has sent one
-            self._feel_pulse()
+            self._check_heartbeat()
         else:
             self._heartbeat = 0, time.monotonic()
             if ids and time.monotonic() >= self.retry_at:
                 self._start(ids[:100] if self.box.kind == "notify" else [])
         return bool(ids or self._process)
 
-    def _feel_pulse(self) -> None:
+    def _check_heartbeat(self) -> None:
         with contextlib.suppress(OSError):
             if (beat := self.box.lock.stat().st_mtime_ns) != self._heartbeat[0]:
                 self._heartbeat = beat, time.monotonic()
@@ -108,7 +108,7 @@ class _Route:
 
 
 class Dispatcher:
-    """It does nothing without an archive or a webhook. `warn` hears of each outage once."""
+    """Starts couriers for the archive and the webhook, if there are any. `warn` hears of each outage once."""
 
     def __init__(self, settings: Settings, warn: Callable[[str], None], is_replaying: Callable[[], bool]) -> None:
         self._routes = [_Route(box, settings) for box in outboxes(settings)]
@@ -123,7 +123,7 @@ class Dispatcher:
 
     def _run(self) -> None:
         for route in self._routes:
-            if problem := route.foresee():
+            if problem := route.preflight():
                 self._warn(problem)
         while not self._stopped.wait(_POLL_SECONDS):
             for route in self._routes:
@@ -168,10 +168,10 @@ class Dispatcher:
         finally:
             for route in self._routes:
                 route.stop()
-        return [_farewell(route) for route in left]
+        return [_unsent_warning(route) for route in left]
 
 
-def _farewell(route: _Route) -> str:
+def _unsent_warning(route: _Route) -> str:
     problem = route.problem or f"{route.destination} is slow or does not answer"
     stays = "what it lacks stays in the state folder" if route.box.kind == "archive" else "the message is kept"
     return f"{problem}; {stays}, and the next `lastgood run` or daemon with the same --{route.box.kind} sends it"

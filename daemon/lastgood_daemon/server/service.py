@@ -32,7 +32,7 @@ from lastgood_daemon.incidents.coordinator import Coordinator
 from lastgood_daemon.incidents.ranks import Rank, slow_ranks
 from lastgood_daemon.server import uploads
 from lastgood_daemon.server.access import Caller, Identify
-from lastgood_daemon.store.assembly import Parts
+from lastgood_daemon.store.assembly import BundleParts
 from lastgood_daemon.store.store import Store, UnknownIncidentError
 from lastgood_protos import v1
 
@@ -122,7 +122,7 @@ class Service:
         return v1.UploadReply()
 
     def adopt(self, owner: str, incident: Incident, capture: Bundle) -> None:
-        """Store an incident that was sealed without a daemon, unless it is here already with its batches."""
+        """Stores an incident that was sealed without a daemon, unless it is here already with its batches."""
         record = self._store.record(incident.id)
         if record and record.owner != owner:
             raise LastgoodError(f"the id {incident.id} is taken")
@@ -135,7 +135,7 @@ class Service:
         if incident.job is None or incident.time is None:
             raise LastgoodError(f"incident {incident.id} has no job or time")
         incident = replace(incident, job=job_label(incident.job), time=float(incident.time), final=True)
-        self._store.publish(owner, incident, Parts(capture))
+        self._store.publish(owner, incident, BundleParts(capture))
         if not record:
             self._coordinator.announcements.announce(incident, is_new=True)
 
@@ -146,7 +146,7 @@ class Service:
         if not request.run:
             raise LastgoodError("the request names no run")
         try:
-            while not coordinator.are_heard_out(caller.owner, request.sessions[:4096], time.monotonic() - started):
+            while not coordinator.have_all_ended(caller.owner, request.sessions[:4096], time.monotonic() - started):
                 yield v1.JobProgress(
                     message="waiting for the ranks' evidence" if time.monotonic() - started > 2 else ""
                 )

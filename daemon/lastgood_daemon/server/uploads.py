@@ -15,11 +15,11 @@ from lastgood.system.documents import Json
 
 
 class UnstorableError(LastgoodError):
-    """Sending it again would not help."""
+    """An upload that cannot be stored. Sending it again would not help."""
 
 
 def receive(manifest: Json, chunks: Iterator[Any], parent: Path, limit: int) -> Bundle:
-    """`manifest` has been validated. A bundle over `limit` is stored without its weights, if that is enough."""
+    """Receives a validated manifest's files. A bundle over `limit` loses its weights, if that is enough."""
     listed, recording = manifest["files"], manifest["recording"]
     try:
         from_json(Recording, recording, "their recording")

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Parts:
+class BundleParts:
     capture: Bundle | None = None
     attachments: Bundle | None = None
     statistics: dict[int, list[bytes]] = field(default_factory=dict)  # each rank's serialised steps
@@ -30,7 +30,7 @@ class Parts:
 
 
 def _new_folders(recording: Recording, failing_step: int | None) -> dict[str, str]:
-    """The last good batch is the one before the failing one, from the same loader where there is one."""
+    """Names the failing batch, and the last good one before it, from the same loader where there is one."""
     steps = [step for step in recording.steps if any(batch.path for batch in step.batches)]
     if not steps:
         return {}
@@ -59,12 +59,12 @@ def _add_capture(writer: BundleWriter, capture: Bundle, failing_step: int | None
     return recording
 
 
-def blamed(incident: Incident) -> list[quarantine_file.Line]:
+def blamed(incident: Incident) -> list[quarantine_file.ListedSample]:
     """The samples for a quarantine file. One that failed once, for no known reason, stays in."""
     note = f"incident {incident.id}"
     samples = [sample for sample in incident.samples if sample.fails_again is not False or incident.made_by]
     return [
-        quarantine_file.Line(sample.index, ": ".join(filter(None, (words.name_of(sample), note))), sample.mark)
+        quarantine_file.ListedSample(sample.index, ": ".join(filter(None, (words.name_of(sample), note))), sample.mark)
         for sample in samples
         if sample.index is not None
     ]
@@ -77,7 +77,7 @@ def _steps(serialised: list[bytes]) -> list[StepStatistics]:
     return [step_statistics(v1.StepStatistics.FromString(step)) for step in serialised]
 
 
-def assemble(target: Path, incident: Incident, parts: Parts) -> Bundle:
+def assemble(target: Path, incident: Incident, parts: BundleParts) -> Bundle:
     with BundleWriter(target.parent) as writer:
         recording = _add_capture(writer, parts.capture, incident.step) if parts.capture else {}
         for name in parts.attachments.files if parts.attachments else ():

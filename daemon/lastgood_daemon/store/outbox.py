@@ -63,7 +63,7 @@ class Outbox:
         self.remove(parcel.id, before=name)
 
     def waiting(self) -> dict[Path, Parcel]:
-        """This host's to send, the newest incident first."""
+        """The parcels that this host is to send, the newest incident first."""
         host, abandoned = socket.gethostname(), time.time() - _ABANDONED_SECONDS
         loaded = ((path, documents.load(Parcel, path)) for path in self._paths())
         newest = {
@@ -75,14 +75,14 @@ class Outbox:
 
 
 def outboxes(settings: Settings) -> list[Outbox]:
-    """None inside a replay, whose script may start lastgood again."""
+    """The outboxes that the settings ask for. A replay has none, since its script may start lastgood again."""
     wanted: dict[Kind, str | None] = {"archive": settings.archive, "notify": settings.notify}
     in_replay = environment.REPLAY in os.environ or environment.REPLAY_STARTED in os.environ
     return [Outbox(settings.state_dir, kind, url) for kind, url in wanted.items() if url and not in_replay]
 
 
 def is_worth_a_message(incident: Incident) -> bool:
-    """Until it is final, a death may turn out to be a victim's, and an exception an ordinary bug."""
+    """Whether to post it. Until it is final, a death may turn out a victim's, and an exception an ordinary bug."""
     on_host = incident.family == Family.INDEX_RANGE and incident.error and not incident.error.on_device
     is_certain = incident.final or incident.drop or not (on_host or incident.family in _UNCONFIRMED)
     return bool(is_certain) and incident.role != Role.VICTIM and not incident.recovered

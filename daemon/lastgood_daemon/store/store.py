@@ -24,7 +24,7 @@ from lastgood.records.summaries import StoreRecord, Summary
 from lastgood.settings import Settings
 from lastgood.system import documents, locks
 from lastgood_daemon.store import outbox
-from lastgood_daemon.store.assembly import Parts, assemble
+from lastgood_daemon.store.assembly import BundleParts, assemble
 
 FORMAT = 1
 RECORD = "record.json"
@@ -43,7 +43,7 @@ class UnknownIncidentError(LastgoodError):
 
 
 def summarise(incident: Incident) -> Summary:
-    """Bounded whatever a client sent, since it goes into everyone's list."""
+    """An incident's summary. It is bounded whatever a client sent, since it goes into everyone's list."""
     summary = Summary(id=incident.id, role=incident.role)
     for name in ("job", "host", "family", "verdict", "origin"):
         setattr(summary, name, str(getattr(incident, name))[:_MAX_TEXT])
@@ -94,7 +94,7 @@ class Store:
         yield from filter(None, map(self.record, names))
 
     def _records_into_index(self) -> Iterator[StoreRecord]:
-        """Like `records`, and it renews the index where the disk allows."""
+        """Yields the records, and renews the index where the disk allows."""
         lines = []
         for record in self.records():
             lines += [documents.encode(record) + "\n"] if record.summary.final else []
@@ -113,7 +113,7 @@ class Store:
                 draft.unlink()
 
     def summaries(self, owner: str | None) -> Iterator[Summary]:
-        """`owner` None sees everyone's."""
+        """The summaries of that owner's incidents, or with None of everyone's."""
         return (record.summary for record in self.records() if owner in (None, record.owner))
 
     def owner_of(self, incident_id: str) -> str | None:
@@ -148,7 +148,7 @@ class Store:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def publish(self, owner: str, incident: Incident, parts: Parts) -> None:
+    def publish(self, owner: str, incident: Incident, parts: BundleParts) -> None:
         folder, name = self.folder / incident.id, f"bundle-{os.urandom(4).hex()}"
         try:
             if (before := self.summary_of(incident.id)) and before.final:
@@ -181,7 +181,7 @@ class Store:
             (self.folder / incident.id / _UNPOSTED).unlink(missing_ok=True)
 
     def remove(self, incident_id: str) -> None:
-        """For what has turned out to be no incident: the archive's copy goes too."""
+        """Removes what has turned out to be no incident. The archive's copy goes too."""
         owner = self.owner_of(incident_id)
         self._delete(incident_id)
         if owner:
@@ -198,9 +198,10 @@ class Store:
         shutil.rmtree(self.folder / incident_id, ignore_errors=True)
 
     def prune(self, keep: str | None = None) -> None:
-        """Over the size limit, the oldest incident of whoever holds the most goes, so a flood hits its own maker.
+        """Removes expired incidents, and more if the store is too large.
 
-        What an archive still lacks does not expire, and goes last. One that is over the limit by itself goes first.
+        Over the size limit, the oldest incident of whoever holds the most goes, so a flood hits its own maker. What an
+        archive still lacks does not expire, and goes last. One that is over the limit by itself goes first.
         """
         now, unsent = time.time(), outbox.unsent(self._state_dir)
         by_owner: dict[str, list[tuple[float, str, int]]] = {}

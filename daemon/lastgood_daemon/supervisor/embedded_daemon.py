@@ -13,7 +13,7 @@ from collections.abc import Callable
 from lastgood import state
 from lastgood.settings import Settings
 from lastgood.system import locks, processes, slurm
-from lastgood_daemon.terminal import Progress
+from lastgood_daemon.terminal import ProgressLine
 
 _MAX_STARTS = 6
 _STOP_SECONDS, _SCRAPE_SECONDS = 5, 90
@@ -21,7 +21,7 @@ _EMBEDDED = "import sys; del sys.path[0]; from lastgood_daemon.server.embedded i
 
 
 class EmbeddedDaemon:
-    """It does nothing if the run uses a standing daemon."""
+    """The daemon that `lastgood run` starts. It does nothing if the run uses a standing one."""
 
     def __init__(self, settings: Settings, run: str) -> None:
         step = slurm.shared_step(os.environ)
@@ -48,7 +48,7 @@ class EmbeddedDaemon:
         return not frozen
 
     def ensure_running(self) -> bool:
-        """True if a dead or frozen daemon was replaced."""
+        """Replaces a dead or frozen daemon. Returns whether it did."""
         if not self.can_start or self._is_working():
             return False
         self.kill()
@@ -85,7 +85,7 @@ class EmbeddedDaemon:
             if not locks.is_free(state.daemon_users(self.socket)):
                 return
         started, patience = time.monotonic(), _SCRAPE_SECONDS if lingers else _STOP_SECONDS
-        with Progress() as progress:
+        with ProgressLine() as progress:
             while self._is_running() and time.monotonic() - started < patience and not interrupted():
                 time.sleep(0.01)
                 if lingers and time.monotonic() - started > 2:

@@ -21,7 +21,7 @@ _DRAIN_SECONDS = 0.5
 
 
 def _output_channel() -> tuple[int, int]:
-    """On a terminal, a pseudo-terminal of the same size, or progress bars would turn into log lines."""
+    """A pipe, or on a terminal a pseudo-terminal of its size. Else progress bars would turn into log lines."""
     if not os.isatty(2):
         return os.pipe()
     reader, writer = os.openpty()
@@ -54,7 +54,7 @@ def _shares_stdout() -> bool:
 
 class Job:
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
-        """Raises OSError if the command cannot be started."""
+        """Starts the command. Raises OSError if it cannot."""
         self.signals: list[int] = []
         self.terminated_at: float | None = None  # when the first SIGTERM came, on the monotonic clock
         self.ends_in_newline = True
@@ -118,14 +118,14 @@ class Job:
                 self._process.send_signal(number)
 
     def _shares_group(self) -> bool:
-        """`timeout` and some shells move to a process group of their own."""
+        """Whether the job is in our process group. `timeout` and some shells move to one of their own."""
         try:
             return os.getpgid(self._process.pid) == os.getpgrp()
         except OSError:
             return True
 
     def _close_output(self) -> None:
-        """If nobody reads our stderr, the job must find its own broken as well."""
+        """Closes the job's stderr. If nobody reads ours, the job must find its own broken as well."""
         signal.signal(signal.SIGWINCH, signal.SIG_DFL)
         os.close(self._reader)
         if old := self._shell:
@@ -156,7 +156,7 @@ class Job:
 
 
 def exit_like(status: int) -> int:
-    """Die of the job's signal, so that the caller sees what it would have seen."""
+    """Dies of the job's signal, so that the caller sees what it would have seen."""
     if status >= 0:
         return status
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

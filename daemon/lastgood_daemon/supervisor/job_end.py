@@ -32,7 +32,7 @@ Post = Callable[[Incident, str | None], None]  # to the outboxes, with the stand
 
 
 class CannotStoreError(LastgoodError):
-    """Another daemon would do no better."""
+    """The daemon cannot store an incident, and another would do no better."""
 
 
 def end_request(run: str, job_name: str | None, sessions: list[str], end: JobEnd) -> Any:
@@ -90,7 +90,7 @@ def wait_for_incidents(
 def collect_incidents(
     settings: Settings, run: str, end: JobEnd, daemon: RemoteReader, ids: list[str] | None, post: Post
 ) -> list[Incident]:
-    """Oldest first: the daemon's `ids`, None if it gave no answer, and those of relays that gave up on it."""
+    """The run's incidents, oldest first: the daemon's `ids` (None without an answer), and those sealed without it."""
 
     def own() -> list[orphans.Orphan]:
         return [orphan for orphan in orphans.find_orphans(settings.state_dir) if orphan.capture.report.run == run]
@@ -114,7 +114,7 @@ def collect_incidents(
 
 
 def deliver_orphans(settings: Settings, daemon: RemoteReader | None, post: Post, but_of_run: str | None = None) -> None:
-    """Those that no daemon takes stay for the next time, and go to the archive from where they are."""
+    """Gives captures to the daemon. Those that none takes stay, and go to the archive from where they are."""
 
     def send(incident: Incident, capture: Bundle) -> None:
         assert daemon

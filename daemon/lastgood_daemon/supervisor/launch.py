@@ -41,6 +41,6 @@ def run_watched(command: list[str], settings: Settings) -> int:
     except Exception as error:
         say(f"cannot watch the job, which goes on: {error!r}")
         return exit_like(job.wait(lambda _: None, lambda: None))
-    status = job.wait(watcher.read_output, watcher.look_around)
+    status = job.wait(watcher.read_output, watcher.poll_helpers)
     watcher.finish(job, status)
     return exit_like(status)

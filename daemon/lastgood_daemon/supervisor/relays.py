@@ -29,7 +29,7 @@ class Relays:
         return [warning["message"] for warning in map(documents.read_if_there, paths) if "message" in warning]
 
     def revive(self) -> list[Path]:
-        """A relay may have died together with its rank, and the evidence still lies in the spool."""
+        """Restarts relays that died with their ranks, whose evidence still lies in the spool."""
         spools = self.spools(alive=False)
         self._watches = {spool: self._watches.get(spool) or FrozenWatch(spool) for spool in spools}
         for spool, watch in self._watches.items():
@@ -47,7 +47,7 @@ class Relays:
                 (spool / cleanup.CANCELLED).touch()
 
     def wait(self, seconds: float = _LEAVE_SECONDS) -> None:
-        """Until they have left."""
+        """Waits until the relays have left."""
         deadline, looked = time.monotonic() + seconds, time.monotonic()
         while self.spools(alive=False) and time.monotonic() < deadline:
             time.sleep(0.02)
@@ -57,7 +57,7 @@ class Relays:
                     return
 
     def stop(self) -> None:
-        """They leave at once, with their captures on disk if no daemon took them."""
+        """Tells the relays to leave at once, with their captures on disk if no daemon took them."""
         for spool in self.revive():
             with contextlib.suppress(OSError):
                 (spool / layout.RELAY_STOP).touch()

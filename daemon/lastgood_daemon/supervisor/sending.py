@@ -47,7 +47,7 @@ class Sending:
             self._follower.start()
 
     def post(self, incident: Incident, daemon: str | None) -> None:
-        """`daemon` is the standing one that holds it."""
+        """Puts an incident in the outboxes. `daemon` is the standing one that holds it."""
         self.own.add(incident.id)
         outbox.post(self._boxes, self._owner, incident, daemon)
 

@@ -23,7 +23,7 @@ from lastgood_daemon.supervisor.embedded_daemon import EmbeddedDaemon
 from lastgood_daemon.supervisor.job import CANCELLING, Job
 from lastgood_daemon.supervisor.relays import Relays
 from lastgood_daemon.supervisor.sending import Sending, write_termination_log
-from lastgood_daemon.terminal import Progress, say
+from lastgood_daemon.terminal import ProgressLine, say
 
 if TYPE_CHECKING:
     from lastgood_daemon.readers.remote import RemoteReader
@@ -45,12 +45,12 @@ class Watcher:
         self._daemon, self._relays = EmbeddedDaemon(settings, run), Relays(settings, run)
         self._address = next(iter(settings.daemon), f"unix:{self._daemon.socket}")
         self._sending = Sending(settings, run, functools.partial(self.warn, "sending"))
-        self.look_around()
-        self._salvage = threading.Thread(target=self._take_up_leftovers, daemon=True)
+        self.poll_helpers()
+        self._salvage = threading.Thread(target=self._recover_leftovers, daemon=True)
         self._salvage.start()
 
-    def _take_up_leftovers(self) -> None:
-        """Of earlier jobs, which were killed whole or found no daemon."""
+    def _recover_leftovers(self) -> None:
+        """Takes up the evidence of earlier jobs, which were killed whole or found no daemon."""
 
         def post(incident: Incident, daemon: str | None) -> None:
             self._post(incident, daemon)
@@ -90,7 +90,7 @@ class Watcher:
             del self._tail[:-_TAIL_BYTES]
             self._scanner.feed(data)
 
-    def look_around(self) -> None:
+    def poll_helpers(self) -> None:
         with self._fail_open():
             self._pass_on_daemons_warnings()
             if self._daemon.ensure_running():
@@ -121,7 +121,7 @@ class Watcher:
             cleanup.remove_stale(self._settings, ended_run=self._run)
 
     def _finish_sending(self, job: Job) -> None:
-        """A SIGTERM does not end this wait, it only shortens it: the node's disk may be about to go."""
+        """Waits for the couriers. A SIGTERM only shortens that: the node's disk may be about to go."""
         started, signals = time.monotonic(), len(job.signals)
 
         def goes_on() -> bool:
@@ -130,7 +130,7 @@ class Watcher:
                 deadline = min(deadline, max(job.terminated_at + GRACE_SECONDS, started + _LAST_CHANCE_SECONDS))
             return time.monotonic() < deadline and signal.SIGINT not in job.signals[signals:]
 
-        with Progress() as progress:
+        with ProgressLine() as progress:
             while self._salvage.is_alive() and goes_on():
                 self._salvage.join(0.05)
             problems = self._sending.finish(goes_on, progress)
@@ -183,12 +183,12 @@ class Watcher:
         return False
 
     def _has_stored_something(self) -> bool:
-        """Since the job began: a rank that went non-finite, and whose relay has already left."""
+        """Whether an incident was stored since the job began, as by a relay that has already left."""
         started = self._daemon.socket
         return started.exists() and state.incidents(self._settings.state_dir).stat().st_mtime >= started.stat().st_mtime
 
     def _end_job(self, daemon: "RemoteReader", job: Job, end: JobEnd) -> list[str] | None:
-        """None if the user would not wait. A daemon that dies meanwhile is replaced, if it is ours."""
+        """Waits for the incidents' ids; None if the user would not. Our own daemon is replaced if it dies."""
         from lastgood_daemon.supervisor import job_end
 
         signals, started, looked = len(job.signals), time.monotonic(), time.monotonic()
@@ -198,7 +198,7 @@ class Watcher:
             nonlocal looked
             if time.monotonic() - looked > 1:
                 looked = time.monotonic()
-                self.look_around()
+                self.poll_helpers()
             # One that came just after the job's end counts too, once the daemon has had time to hear the ranks.
             since = self._signals_at_end if time.monotonic() - started > _LAST_RANKS_SECONDS else signals
             return not any(number in CANCELLING for number in job.signals[since:])
@@ -216,10 +216,10 @@ class Watcher:
             progress(message)
 
         while True:
-            self.look_around()
+            self.poll_helpers()
             sessions = [spool.name for spool in self._relays.spools(alive=False)]
             try:
-                with Progress() as progress:
+                with ProgressLine() as progress:
                     request = job_end.end_request(self._run, self._settings.job, sessions, end)
                     return job_end.wait_for_incidents(daemon, request, patience, show, goes_on)
             except LastgoodError as error:

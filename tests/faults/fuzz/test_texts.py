@@ -72,14 +72,14 @@ def test_what_is_added_to_a_quarantine_file_is_read_back_beside_the_rest(fuzz, t
         except LastgoodError as error:
             assert f"{path}, line" in str(error)
             return
-        quarantine_file.add(path, CELLS, [quarantine_file.Line(5, draw(st.text(max_size=8)))])
+        quarantine_file.add(path, CELLS, [quarantine_file.ListedSample(5, draw(st.text(max_size=8)))])
         assert listed_in(path) == before | {CELLS: before.get(CELLS, set()) | {5}}
 
 
 @pytest.mark.parametrize("ending", ["# \x0c[Cells 16-ab]\n".encode("utf-16-le"), "# cut".encode("utf-16-le")[:-1]])
 def test_a_quarantine_file_that_ends_oddly(tmp_path, ending):
     (path := tmp_path / "quarantine.txt").write_bytes("[Words 9-cd]\n".encode("utf-16") + ending)
-    quarantine_file.add(path, CELLS, [quarantine_file.Line(5, "")])
+    quarantine_file.add(path, CELLS, [quarantine_file.ListedSample(5, "")])
     assert listed_in(path) == {("Words", "9-cd"): set(), CELLS: {5}}
 
 
@@ -103,7 +103,7 @@ def test_a_quarantine_file_is_left_whole_when_the_disk_fills(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 5, limits[1]))
     try:
         with pytest.raises(OSError, match="File too large"):
-            quarantine_file.add(path, CELLS, [quarantine_file.Line(123, "")])
+            quarantine_file.add(path, CELLS, [quarantine_file.ListedSample(123, "")])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert path.read_text() == "[Words 9-cd]\n1\n"

@@ -24,7 +24,7 @@ _KERNEL = re.compile(
 
 @dataclass(frozen=True)
 class AssertLine:
-    """`condition` is None where it was cut off. `known` means that the table has the condition."""
+    """One assert in a log. `condition` is None where it was cut off; `known` if the table has the condition."""
 
     passage: Passage
     condition: str | None

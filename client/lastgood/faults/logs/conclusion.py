@@ -85,7 +85,7 @@ def _first_known(matches: LogMatches, kinds: Iterable[error_texts.KnownError]) -
 
 
 def _gravest_xid(matches: LogMatches) -> Finding | None:
-    """From the kernel's log, which names no rank."""
+    """The gravest Xid in the kernel's log, which names no rank."""
     lines = ((_XID.search(passage.message), passage) for passage in matches.found(search.XID))
     coded = [(*xids.classify(int(match[1]), passage.message), match[1], passage) for match, passage in lines if match]
     if not coded:
@@ -176,7 +176,7 @@ def _from_known_error(matches: LogMatches, known: error_texts.KnownError, passag
 
 
 def _first_real_error(matches: LogMatches) -> Passage | None:
-    """Among the log's last errors, since a job survives earlier ones. Of a chain, the one that was not handled."""
+    """The first of the log's last errors, since a job survives earlier ones. Of a chain, the unhandled one."""
     text = matches.last_errors
     places = [match.start() for match in re.finditer(rb"Error:|Exception:", text)][-64:]
     passages = (passage_at(text, place, place) for place in places)
@@ -200,7 +200,7 @@ def _ordinary(matches: LogMatches, error: Passage | None) -> Finding:
 
 
 def _from_worker(passage: Passage) -> bool:
-    """An error in a DataLoader worker is a bug in dataset code, which no GPU would have turned into an assert."""
+    """Whether the error is a DataLoader worker's, which no GPU would have turned into an assert."""
     _, found, since = normalize(passage.before).rpartition(b"inDataLoaderworkerprocess")
     return bool(found) and since.count(b"Traceback(") <= 1 and b"Error:" not in since
 

@@ -66,7 +66,7 @@ def _utf16_encoding(head: bytes) -> str | None:
 
 
 def _gunzip(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Unlike the gzip module, this yields all that a truncated file holds: a job can die while its log is written."""
+    """Decompresses all that a gzip file holds, even if it is truncated, which the gzip module does not."""
     member = zlib.decompressobj(31)
     try:
         for data in chunks:

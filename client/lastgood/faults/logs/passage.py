@@ -34,7 +34,7 @@ _EXCEPTION = re.compile(r"\b[\w.]{0,60}(?:Error|Exception):")
 
 @dataclass(frozen=True)
 class Passage:
-    """`position` orders the passages of one log. `after` begins with the match."""
+    """The text around a match. `position` orders a log's passages, and `after` begins with the match."""
 
     position: int
     before: str

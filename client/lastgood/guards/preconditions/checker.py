@@ -12,21 +12,21 @@ from lastgood.guards.preconditions.schemas import OpOverload
 from lastgood.guards.preconditions.violation import Offence, Violation
 
 
-class Check(NamedTuple):
+class OpCheck(NamedTuple):
     entry: Op
     precondition: Precondition
     rule: Callable[..., Offence | None]
 
 
-def _checks_by_overload() -> dict[OpOverload, list[Check]]:
-    checks: dict[OpOverload, list[Check]] = {}
+def _checks_by_overload() -> dict[OpOverload, list[OpCheck]]:
+    checks: dict[OpOverload, list[OpCheck]] = {}
     for entry in OPS:
         for precondition in entry.preconditions:
             rule = getattr(indices, precondition.rule, None) or getattr(values, precondition.rule)
             for op in (overload for name in precondition.aten for overload in schemas.overloads(name)):
                 has_arguments = set(precondition.arguments) <= set(schemas.argument_names(op))
                 if has_arguments and schemas.takes_tensors(op, precondition.arguments[0]):
-                    checks.setdefault(op, []).append(Check(entry, precondition, rule))
+                    checks.setdefault(op, []).append(OpCheck(entry, precondition, rule))
     return checks
 
 
@@ -49,7 +49,7 @@ def check(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Viol
     if checks is None:
         return None
     bound = schemas.bind(op, args, kwargs)
-    offences: dict[str, tuple[Check, Offence]] = {}
+    offences: dict[str, tuple[OpCheck, Offence]] = {}
     for candidate in checks:
         names = candidate.precondition.arguments
         arguments = [bound[name] for name in names]
@@ -92,7 +92,7 @@ def check_one_hot(tensor: torch.Tensor, num_classes: int = -1) -> Violation | No
 
 
 def has_values(operand: Any) -> bool:
-    """False for meta tensors, and for wrappers such as DTensor, which come again as their local tensors."""
+    """Whether an operand can be read. Meta tensors cannot, and DTensors come again as their local tensors."""
     if isinstance(operand, list | tuple):
         return all(item is None or has_values(item) for item in operand)
     return (

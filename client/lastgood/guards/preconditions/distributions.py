@@ -20,7 +20,7 @@ _IN_WORDS = (
 
 
 def _offending(value: torch.Tensor, constraint: Any) -> torch.Tensor:
-    """A constraint on whole rows does not say which elements break it, so the likeliest are taken."""
+    """The mask of bad elements. A constraint on whole rows names none, so the likeliest are taken."""
     invalid = ~constraint.check(value)
     in_bad_rows = invalid.reshape(*invalid.shape, *[1] * (value.dim() - invalid.dim())).expand_as(value)
     likeliest = (in_bad_rows & mask for mask in (value.isnan(), value < 0)) if invalid.dim() < value.dim() else ()

@@ -63,7 +63,7 @@ def one_hot_index(labels: Tensor, num_classes: int) -> Offence | None:
 
 
 def narrowed_index(indices: Tensor, source: Tensor, dim: int = 0) -> Offence | None:
-    """For the CUDA kernels that cut an index to 32 bits before they check it."""
+    """Checks an index as those CUDA kernels do that first cut it to 32 bits."""
     offence = index(indices, source, dim)
     if offence and indices.dtype == torch.int64 and source.numel() < 2**31:
         low_bits = indices[offence.mask] & 0xFFFFFFFF
@@ -82,7 +82,7 @@ def selected_index(indices: Tensor, source: Tensor, dim: int = 0) -> Offence | N
 
 
 def advanced_index(indices: Sequence[Tensor | None], source: Tensor) -> Offence | None:
-    """For x[a, :, b]. None stands for a slice, and a mask uses up as many dimensions as it has."""
+    """Checks x[a, :, b]. None stands for a slice, and a mask uses up as many dimensions as it has."""
     first, safe, dim = None, list(indices), 0
     for position, item in enumerate(indices):
         if item is None:

@@ -78,7 +78,7 @@ def label_list(target: Tensor, scores: Tensor) -> Tensor | None:
 
 
 def ctc_read(targets: Tensor, lengths: Tensor | Sequence[int]) -> Tensor | None:
-    """Padding beyond a target's length is never read, so it may hold anything."""
+    """The mask of the labels that CTC reads. Padding beyond a target's length may hold anything."""
     counts = torch.as_tensor(lengths).to(targets.device, non_blocking=not targets.is_cpu).reshape(-1, 1)
     if targets.dim() == 1:
         return torch.arange(len(targets), device=targets.device) < counts.sum()
@@ -93,7 +93,7 @@ def ctc_labels(targets: Tensor, log_probs: Tensor, lengths: Tensor | Sequence[in
 
 
 def advanced_index(indices: Sequence[Tensor | None], source: Tensor) -> list[Tensor | None] | None:
-    """For x[a, :, b]. None stands for a slice, and a mask uses up as many dimensions as it has."""
+    """Mends x[a, :, b]. None stands for a slice, and a mask uses up as many dimensions as it has."""
     if any(item is not None and not item.numel() for item in indices):
         return None
     safe, dim = [], 0
@@ -139,7 +139,7 @@ def bag_offsets(offsets: Tensor, indices: Tensor) -> Tensor | None:
 
 
 def _has_grouped_kernel(a: Tensor) -> bool:
-    """Elsewhere torch slices on the host, which takes any offsets. A CPU tensor stands for one on such a GPU."""
+    """Whether a kernel reads the offsets; else torch slices on the host. A CPU tensor stands for such a GPU's."""
     if a.dtype != torch.bfloat16:
         return False
     return not a.is_cuda or (not torch.version.hip and torch.cuda.get_device_capability(a.device)[0] in (9, 10))
@@ -172,7 +172,7 @@ def spread_mask(mask: Tensor, destination: Tensor) -> Tensor | None:
 
 
 def mask_fits(mask: Tensor, destination: Tensor, source: Tensor | Sequence[int]) -> Tensor | None:
-    """`source` is a tensor in the forward op and its shape in the backward op."""
+    """Mends a mask that takes too many values. `source` is a tensor, or its shape in the backward op."""
     available = source.numel() if isinstance(source, Tensor) else math.prod(source)
     spread = spread_mask(mask, destination)
     return None if spread is None else spread & (spread.flatten().cumsum(0) <= available).view(spread.shape)

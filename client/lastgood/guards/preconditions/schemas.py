@@ -41,7 +41,7 @@ def bind(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[
 
 
 def has_own_kernel(op: OpOverload) -> bool:
-    """Not one that exists in TorchScript only, or that only calls other ops."""
+    """Whether an op has a kernel: not if it exists in TorchScript only, or only calls other ops."""
     is_dispatched = torch._C._dispatch_has_kernel(op.name())
     return is_dispatched and not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
@@ -51,6 +51,6 @@ def runs_on(op: OpOverload, backend: str) -> bool:
 
 
 def forget_kernels(ops: Iterable[OpOverload]) -> None:
-    """Tracing remembers which kernel each dispatch key led to."""
+    """Clears the cache in which tracing remembers the kernel of each dispatch key."""
     for op in ops:
         op._dispatch_cache.clear()

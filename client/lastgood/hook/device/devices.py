@@ -13,36 +13,39 @@ from lastgood.tensors.torch_private import foreach_copy
 _NUMBERS = 64  # as many as fit in the smallest block of CUDA memory
 
 
-class Device(Protocol):
-    """Work is queued behind the step's own kernels, so a commit word that has landed vouches for all before it."""
+class RankDevice(Protocol):
+    """A rank's device.
+
+    Work is queued behind the step's own kernels, so a commit word that has landed vouches for all before it.
+    """
 
     bytes_per_second: float  # for the part of a copy's cost that the host cannot time
 
     def describe(self) -> recording.Device: ...
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        """True if the tensor's values lag behind the host, and may be read through `copy` only."""
+        """Whether the tensor's values lag behind the host, and may be read through `copy` only."""
 
     def share(self, pages: torch.Tensor) -> bool:
-        """Prepare mapped host pages as a target of `copy`. Once per file, never per step."""
+        """Prepares mapped host pages as a target of `copy`. Once per file, never per step."""
 
     def unshare(self, pages: torch.Tensor) -> None: ...
 
     def staging(self, size: int) -> torch.Tensor:
-        """Zeroed private bytes that `copy` accepts, for when `share` is refused."""
+        """Makes zeroed private bytes that `copy` accepts, for when `share` is refused."""
 
     def scratch(self, count: int) -> torch.Tensor:
-        """float64 cells on the device itself."""
+        """Makes float64 cells on the device itself."""
 
     def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None: ...
 
     def commit(self, words: torch.Tensor, position: int, value: float) -> None:
-        """Set one float64 cell, after everything that is queued so far."""
+        """Sets one float64 cell, after everything that is queued so far."""
 
     def rng_state(self) -> bytes: ...
 
     def is_idle(self) -> bool:
-        """True if all that is queued has run, so that `read` would not wait."""
+        """Whether all that is queued has run, so that `read` would not wait."""
 
     def read(self, values: torch.Tensor) -> list[float]:
         """Waits for all that is queued."""
@@ -73,7 +76,7 @@ class CpuDevice:
         foreach_copy(targets, sources)
 
     def commit(self, words: torch.Tensor, position: int, value: float) -> None:
-        words[position] = value
+        words.numpy()[position] = value
 
     def rng_state(self) -> bytes:
         return b""
@@ -86,7 +89,7 @@ class CpuDevice:
 
 
 class CudaDevice:
-    """Everything goes on the caller's current stream: it is the only place where the copy sees the step's weights."""
+    """A GPU. All work goes on the caller's current stream, the only one that sees the step's weights."""
 
     bytes_per_second = 10e9
 
@@ -158,5 +161,5 @@ class CudaDevice:
             return values.tolist()
 
 
-def device_for(tensor: torch.Tensor) -> Device | None:
+def device_for(tensor: torch.Tensor) -> RankDevice | None:
     return CudaDevice(tensor.device) if tensor.is_cuda else None

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from lastgood.hook.device.devices import CpuDevice, Device
+from lastgood.hook.device.devices import CpuDevice, RankDevice
 from lastgood.hook.device.pages import Pages, keep_forever
 from lastgood.spool.layout import ROW_WIDTH, STEP_SLOTS, VALUES
 from lastgood.spool.reader import read_row
@@ -19,10 +19,10 @@ class Values:
         self.cells: tuple[torch.Tensor, ...] = ()  # on the device, for the current step's scalars
         self._words = self._pages.words(STEP_SLOTS * ROW_WIDTH)
         self._landing: memoryview = memoryview(self._pages.memory)
-        self._device: Device = CpuDevice()
+        self._device: RankDevice = CpuDevice()
         self._staged = False
 
-    def use(self, device: Device) -> None:
+    def use(self, device: RankDevice) -> None:
         self._device = device
         with torch.inference_mode(False):
             self._row = device.scratch(CAPACITY)
@@ -37,7 +37,7 @@ class Values:
             keep_forever(staging)
 
     def restore(self) -> None:
-        """Only once every posted row has landed. The cells stay, since the open step writes to them."""
+        """Makes the file again, once every posted row has landed. The cells stay: the open step writes to them."""
         self._pages = self._pages.restored()
         if self._staged:
             return

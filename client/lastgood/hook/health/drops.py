@@ -25,8 +25,8 @@ class Drops:
         self._explained = self._kept = -1  # updates
         self._newest: BadStep | None = None
 
-    def excuse(self, update: int, code: int) -> None:
-        """Another rank keeps the evidence of this update. Any NaN here came from there."""
+    def leave_to_peer(self, update: int, code: int) -> None:
+        """Notes that another rank keeps the evidence of this update. Any NaN here came from there."""
         self._explained = update
         self._keys.add(causes.describe(code).key)
 
@@ -45,7 +45,7 @@ class Drops:
         self._kept = self._kept if step.drop.outcome == "evaluation" else step.update
         return True
 
-    def last_straw(self, since_update: int) -> BadStep | None:
+    def step_to_keep_at_stop(self, since_update: int) -> BadStep | None:
         """The job stops over the updates after that one. Returns the step to keep, unless one of them was kept."""
         step = self._newest
         if step is None or step.update <= since_update or self._kept > since_update:

@@ -1,11 +1,11 @@
 """Whether a non-finite step is this rank's doing, from what it sent and received. Pure: it sees numbers only."""
 
-from lastgood.hook.health.exchanges import Exchanged
+from lastgood.hook.device.exchanges import Exchanged
 from lastgood.records.kinds import CameFrom, NonFinite
 
 
 class Provenance:
-    """It follows the steps behind one optimizer step, since a pipeline's stage may meet the NaN in a later one."""
+    """Follows the steps behind one optimizer step, since a pipeline's stage may meet the NaN in a later one."""
 
     def __init__(self) -> None:
         self.came_from: CameFrom | None = None  # of the newest fault; None if nothing shows it
@@ -20,7 +20,10 @@ class Provenance:
             self._first = step.sums[first_bad - 1][0]
 
     def decide(self, step: Exchanged, fault: NonFinite) -> bool:
-        """True if this is the first fault, which alone counts: once the weights are spoiled, every rank sends NaN."""
+        """Decides whose the fault is.
+
+        True for the first, which alone counts: spoiled weights make all ranks send NaN.
+        """
         is_first, self._is_decided = not self._is_decided, True
         if is_first:
             self.came_from = None if self._sends_infinities else self._whose(step, fault)
@@ -37,6 +40,6 @@ class Provenance:
         return CameFrom.OWN if is_alone and self._has_seen_gradients else None
 
     def start_over(self, *, went_well: bool) -> None:
-        """After a good update, or one that was left out."""
+        """Forgets the steps so far, after a good update or one that was left out."""
         self._sends_infinities |= went_well and self._first is not None and not self._is_decided
         self._first, self._is_decided = None, False

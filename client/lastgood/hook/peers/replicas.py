@@ -14,12 +14,12 @@ _MAX_NAMED = 64
 
 
 def are_alike() -> bool:
-    """False where a script may well mean them to differ, as with local SGD or a classifier that is split up."""
+    """Whether the replicas should be equal. They need not under local SGD, or with a classifier that is split up."""
     return bool(model.replicas) and all(map(torch_private.averages_all_gradients, model.replicas))
 
 
 def unused_parameters(error: str, called: torch.nn.Module | None, step: int) -> UnusedParameters | None:
-    """DDP's error gives their places in its own list, and only the first hundred."""
+    """Names the parameters in DDP's error, which gives only their places in its list, and only a hundred."""
     wrappers = [each for each in called.modules() if isinstance(each, DistributedDataParallel)] if called else []
     if len(wrappers) != 1 or not (match := _INDICES.search(error)):
         return None

@@ -16,7 +16,7 @@ def missing_with_this_torch() -> str | None:
 
 
 def describe(policy: str, peers: Peers | None, *, has_loader: bool, has_optimizer: bool, sees_model: bool) -> str:
-    """`peers` is None if no optimizer step has come to the gate."""
+    """Says what the policy covers in this job. `peers` is None if no optimizer step has come to the gate."""
     covered, missing = [], list(filter(None, [missing_with_this_torch()]))
     if kernels.are_available():
         covered.append("device-side asserts")

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import IterableDataset
 
 from lastgood import quarantine_file
 from lastgood.batches import marks, quarantine
-from lastgood.batches.sources import Pass, length_of
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
+from lastgood.batches.sources import Pass
 from lastgood.hook.protection.training import Training
 from lastgood.system.warnings import warn_once
 
@@ -40,7 +41,7 @@ class _Listing:
             return None
 
     def replace(self, keys: list[Any], bad: set[int], salt: int) -> list[Any]:
-        """With others that the sampler has drawn, since it may keep to a split of the dataset, or to one shape."""
+        """Replaces bad keys with others that the sampler has drawn, since it may keep to a split or to one shape."""
         self._good = [key for key in keys if self.index_of(key) not in bad] or self._good
         others = itertools.cycle(self._good or [quarantine.substitute(0, self.size, set(self.entries), salt)])
         return [next(others) if self.index_of(key) in bad else key for key in keys]
@@ -54,15 +55,15 @@ class Quarantine:
         self._of_pass: weakref.WeakKeyDictionary[Pass, _Listing] = weakref.WeakKeyDictionary()
         self._shown_before: dict[tuple[str, str], set[int]] = {}
 
-    def apply_to(self, pass_: Pass, loader: Any) -> None:
+    def apply_to(self, pass_: Pass, loader: Loader) -> None:
         dataset = loader.dataset
-        if self._path is None or isinstance(dataset, IterableDataset) or not (size := length_of(dataset)):
+        if self._path is None or not loader.has_indices or not (size := length_of(dataset)):
             return
         if self._sections is None:
             self._sections = quarantine_file.read(self._path)
         kind, fingerprint = key = quarantine.identify(dataset)
         if entries := {index: kept for index, kept in self._sections.get(key, {}).items() if index < size}:
-            self._of_pass[pass_] = _Listing(key, entries, size, loader.batch_sampler is not None)
+            self._of_pass[pass_] = _Listing(key, entries, size, loader.is_batched)
             pass_.edits_indices = True
         elif stale := [other for other, listed in self._sections.items() if other[0] == kind and listed]:
             was = f"its list is for {stale[0][1]}, and this one is {fingerprint}"
@@ -93,6 +94,7 @@ class Quarantine:
     def _shown(self, pass_: Pass, listing: _Listing) -> set[int]:
         if listing.shown is None:
             before, loader = self._shown_before.get(listing.key, set()), pass_.loader()
+            assert loader
             some = {index: listing.entries[index] for index in itertools.islice(before, _CHECKED_EACH_PASS)}
             is_unchanged = len(some) < len(before) and marks.matching(loader, some) == set(some)
             listing.shown = before if is_unchanged else marks.matching(loader, listing.entries)

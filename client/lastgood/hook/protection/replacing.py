@@ -1,26 +1,25 @@
 """What `--on-fault skip` gives a training loop in place of an exception from its loader or its model."""
 
-from typing import Any
-
 import torch
-from torch.utils.data import IterableDataset
 
+from lastgood.batches.sources import Fetch
 from lastgood.guards.handlers import would_be_caught
-from lastgood.guards.rebuild import Rebuilt, rebuild
+from lastgood.guards.rebuild import rebuild
+from lastgood.guards.spares import Spares
 from lastgood.hook.protection.skips import MAX_NAMED, Skip, Skips
-from lastgood.hook.protection.spares import Inputs, Spares
-from lastgood.hook.state.batch_writer import plain_indices
-from lastgood.intercept import events
 from lastgood.records.kinds import Family
 from lastgood.records.spool import Notice
 from lastgood.steps.errors import describe_error, is_worth_a_replay
+from lastgood.steps.observer import Inputs
 from lastgood.steps.tracker import StepTracker
 from lastgood.system import frames
 from lastgood.system.warnings import warn_once
 
+_SPARE_BYTES = 256 << 20
+
 
 def _is_transient(error: BaseException | None) -> bool:
-    """Such an error is about the way to the sample. A worker's arrives as a new one of the same type."""
+    """Whether the error is about the way to the sample. A worker's arrives as a new one of the same type."""
     for _ in range(8):
         if error is None or isinstance(error, ConnectionError | TimeoutError):
             break
@@ -29,9 +28,9 @@ def _is_transient(error: BaseException | None) -> bool:
 
 
 class Replacer:
-    def __init__(self, tracker: StepTracker[Any], skips: Skips) -> None:
+    def __init__(self, tracker: StepTracker, skips: Skips) -> None:
         self._tracker, self._skips, self._training = tracker, skips, skips.training
-        self._spares = Spares()
+        self._spares = Spares(_SPARE_BYTES)
 
     def _may_be_data(self, error: Exception) -> bool:
         found = describe_error(error)
@@ -41,37 +40,38 @@ class Replacer:
         is_scripts = would_be_caught(type(error), fetched_at=self._training.fetched_at)
         return is_worth_a_replay(found, good_steps=1) and not is_scripts
 
-    def batch_after(self, failed: events.FetchFailed) -> Rebuilt | None:
-        """None leaves the error to the script. Raises BadBatchError once too many samples were skipped."""
-        pass_, loader = failed.pass_, failed.pass_.loader()
-        indices = plain_indices(failed.envelope.indices if failed.envelope else failed.indices)
-        if indices is None or loader is None or isinstance(loader.dataset, IterableDataset):
-            return None
-        if not (self._training.is_expected(pass_) and self._may_be_data(failed.error)):
-            return None
-        if (rebuilt := rebuild(loader, indices)) is None:
-            return None
-        error, step = describe_error(failed.error), self._tracker.steps + 1
-        cause = self._skips.hide(f"{error.type}: {error.message.partition(chr(10))[0]}")[:300]
+    def mend(self, fetch: Fetch, error: Exception) -> bool:
+        """Puts a batch in the fetch, or leaves the error to the script. Raises BadBatchError over the budget."""
+        pass_, loader = fetch.pass_, fetch.pass_.loader()
+        if (
+            fetch.indices is None
+            or loader is None
+            or not (self._training.is_expected(pass_) and self._may_be_data(error))
+        ):
+            return False
+        if (rebuilt := rebuild(loader, fetch.indices)) is None:
+            return False
+        described, step = describe_error(error), self._tracker.steps + 1
+        cause = self._skips.hide(f"{described.type}: {described.message.partition(chr(10))[0]}")[:300]
         if named := rebuilt.bad[:MAX_NAMED]:
             notice = Notice(kind="limit", step=step, message=f"step {step}, samples {named}: {cause}", samples=named)
             notice.skipped = len(rebuilt.bad)
             good = rebuilt.indices if isinstance(rebuilt.indices, list) else []
             self._training.note_replacement(pass_, notice.message)
-            skip = Skip(pass_, loader, rebuilt.bad, cause, Family.NONE, good, _is_transient(failed.error))
-            self._skips.add(skip, notice)
+            self._skips.add(Skip(pass_, loader, rebuilt.bad, cause, Family.NONE, good, _is_transient(error)), notice)
         else:
             warn_once("refetched", f"the batch of step {step} loaded at the second try, after {cause}", about=step)
-        return rebuilt
+        fetch.batch, fetch.indices, fetch.built_with = rebuilt.batch, rebuilt.indices, None
+        return True
 
-    def before_forward(self, call: events.ForwardStarting) -> None:
-        if self._tracker.models.see(call.module):
-            self._spares.keep(call.module, (call.args, call.kwargs))
+    def before_forward(self, module: torch.nn.Module, inputs: Inputs) -> None:
+        if self._tracker.models.see(module):
+            self._spares.keep(module, inputs)
 
-    def inputs_after(self, failed: events.ForwardFailed) -> Inputs | None:
-        """Only for a step whose update can then be dropped: elsewhere the output would be taken for this batch's."""
-        self._spares.forget_failed(failed.module)
+    def inputs_after(self, module: torch.nn.Module, error: Exception, is_inside_ddp: bool) -> Inputs | None:
+        """Spare inputs for a module that raised. Only if the update can be dropped, or its output would be trusted."""
+        self._spares.forget_failed(module)
         if (step := self._tracker.step) is None or not self._training.is_expected(step.pass_):
             return None
-        is_prediction = not torch.is_grad_enabled() and self._training.is_trained_model(failed.module)
-        return self._spares.take(failed) if not is_prediction and self._may_be_data(failed.error) else None
+        is_prediction = not torch.is_grad_enabled() and self._training.is_trained_model(module)
+        return self._spares.take(module, is_inside_ddp) if not is_prediction and self._may_be_data(error) else None

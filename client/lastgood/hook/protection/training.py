@@ -14,7 +14,8 @@ from lastgood.batches.sources import Pass
 from lastgood.errors import BadBatchError
 from lastgood.guards.handlers import Line
 from lastgood.records.kinds import Family
-from lastgood.steps.tracker import Step, StepTracker
+from lastgood.steps.observer import Step
+from lastgood.steps.tracker import StepTracker
 from lastgood.system import frames
 
 _FETCHES_LOOKED_AT = 3  # a loop that fetches ahead takes the first ones from other lines
@@ -29,7 +30,7 @@ class _Use:
 
 
 class Training:
-    def __init__(self, tracker: StepTracker[Any]) -> None:
+    def __init__(self, tracker: StepTracker) -> None:
         self.fetched_at: set[Line] = set()  # by the newest passes: a loop that holds one of these is a training loop
         self._tracker = tracker
         self._uses: weakref.WeakKeyDictionary[Pass, _Use] = weakref.WeakKeyDictionary()
@@ -46,13 +47,13 @@ class Training:
         if pass_.fetched < _FETCHES_LOOKED_AT and not pass_.source.trained_passes:
             self.fetched_at.update((frame.file, frame.line) for frame in frames.callers())
 
-    def step_trained(self, step: Step[Any]) -> None:
+    def step_trained(self, step: Step) -> None:
         for fetch in step.fetches:
             if not (use := self._use(fetch.pass_)).has_trained:
                 use.has_trained = True
                 self._trained.setdefault(use.opened_at, set()).add(fetch.pass_.source.key)
 
-    def step_ended(self, step: Step[Any]) -> None:
+    def step_ended(self, step: Step) -> None:
         for fetch in () if step.training else step.fetches:
             self._use(fetch.pass_).has_evaluated = True
 
@@ -80,7 +81,7 @@ class Training:
             self._unproven.append(pass_)
 
     def check(self, called: torch.nn.Module | None = None) -> None:
-        """Raises BadBatchError once a pass that was given another sample turns out not to train."""
+        """Checks that passes with replaced samples do train. Raises BadBatchError if one does not."""
         self._unproven = [pass_ for pass_ in self._unproven if not self._use(pass_).has_trained]
         for pass_ in self._unproven:
             if self._is_evaluation(pass_, called):

@@ -1,7 +1,6 @@
-"""Lets each optimizer step through, drops it, or stops the job, by the gate's verdict."""
+"""Lets each optimizer step through, drops it, or stops the job, by the gate's decision."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -11,8 +10,9 @@ from torch.optim import Optimizer
 from lastgood.errors import StoppedAtGateError
 from lastgood.guards import agreement, causes
 from lastgood.guards.agreement import Peers
-from lastgood.guards.gate import Gate, Verdict
-from lastgood.hook.device.devices import CpuDevice, Device
+from lastgood.guards.gate import Decision, Gate
+from lastgood.hook.device import devices
+from lastgood.hook.device.devices import CpuDevice
 from lastgood.hook.device.gradient_norm import gradient_norm
 from lastgood.hook.protection.buffers import SavedBuffers
 from lastgood.records.kinds import Family
@@ -25,9 +25,11 @@ _MAX_ACCUMULATED = 1024  # backward passes before the first optimizer step
 
 
 class Witness(Protocol):
-    def update_dropped(self, verdict: Verdict) -> None: ...
+    def gradients_read(self, norm: Tensor | float | None) -> None: ...
 
-    def stopping(self, verdict: Verdict, in_a_row: int) -> None: ...
+    def dropping(self, decision: Decision) -> None: ...
+
+    def stopping(self, decision: Decision, in_a_row: int) -> None: ...
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -37,23 +39,16 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 class Updates:
     """A round is one step of each optimizer. Once an update is dropped, so is the rest of its round."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        gate: Gate,
-        models: Models,
-        device_for: Callable[[Tensor], Device | None],
-        witness: Witness,
-    ) -> None:
+    def __init__(self, settings: Settings, gate: Gate, models: Models, witness: Witness) -> None:
         self.buffers = SavedBuffers(models)
         self.decisions = self.dropped = 0
         self.has_optimizer = self._had_gradients = False
         self.backwards = 0
         self._first_version: int | None = None  # of a weight
-        self.verdict: Verdict | None = None  # until the next backward pass
-        self.peers = Peers()  # who have that verdict too
+        self.decision: Decision | None = None  # until the next backward pass
+        self.peers = Peers()  # who have that decision too
         self._settings, self._gate, self._models = settings, gate, models
-        self._device_for, self._witness = device_for, witness
+        self._witness = witness
         self._in_a_row = self._lingering = 0
         self._round: set[int] = set()
         self._is_round_counted = False
@@ -65,7 +60,7 @@ class Updates:
         self._lingering = 0
 
     def _begin_round(self) -> None:
-        self._round, self.verdict, self._lingering, self._is_round_counted = set(), None, 0, False
+        self._round, self.decision, self._lingering, self._is_round_counted = set(), None, 0, False
 
     def _peers_of(self, optimizer: Optimizer | None) -> Peers:
         if self._known_peers[0] != self._models.generation:
@@ -82,32 +77,35 @@ class Updates:
             by_device.setdefault(parameter.device, []).append(parameter)
         code: causes.Code = 0.0
         for parameters in by_device.values():
-            norm = gradient_norm(parameters, self._device_for(parameters[0]) or CpuDevice())
+            norm = gradient_norm(parameters, devices.device_for(parameters[0]) or CpuDevice())
             code = causes.gravest(code, self._gate.code_if_non_finite(norm, causes.GRADIENT))
+            if len(by_device) == 1:
+                self._witness.gradients_read(norm)
         return code
 
     def _read(self, values: Tensor) -> list[float]:
-        return (self._device_for(values) or CpuDevice()).read(values)
+        return (devices.device_for(values) or CpuDevice()).read(values)
 
     def is_dropped(self, optimizer: Optimizer | None, *, is_scaled: bool = False) -> bool:
-        """Raises BadBatchError to stop the job. Under loss scaling, a gradient that overflows is routine.
+        """Decides on this update.
 
-        Whether the ranks talk here depends only on the calls that the script makes, so they all do or none does.
+        Raises BadBatchError to stop the job. Under loss scaling, a gradient that overflows is routine. Whether the
+        ranks talk here depends only on the calls that the script makes, so they all do or none does.
         """
         if id(optimizer) in self._round:
             self._begin_round()
         peers = self._peers_of(optimizer)
         self.has_optimizer |= optimizer is not None
-        if self.verdict is None or not set(peers.groups) <= set(self.peers.groups):
+        if self.decision is None or not set(peers.groups) <= set(self.peers.groups):
             self._gate.note(self._lingering)
-            self.verdict = self._gate.decide(0.0 if is_scaled else self._of_gradients(), peers, self._read)
-            self.peers, self._lingering = peers, self.verdict.code
-            self._act_on(self.verdict)
+            self.decision = self._gate.decide(0.0 if is_scaled else self._of_gradients(), peers, self._read)
+            self.peers, self._lingering = peers, self.decision.code
+            self._act_on(self.decision)
             self.decisions += 1
-        return bool(self.verdict.code)
+        return bool(self.decision.code)
 
-    def _act_on(self, verdict: Verdict) -> None:
-        if not verdict.code:
+    def _act_on(self, decision: Decision) -> None:
+        if not decision.code:
             self._in_a_row = 0
             return
         self.buffers.restore()
@@ -116,20 +114,20 @@ class Updates:
         if self._is_round_counted:
             return
         self._is_round_counted, self._in_a_row = True, self._in_a_row + 1
-        if (why := self._reason_to_stop(verdict)) is None:
+        if (why := self._reason_to_stop(decision)) is None:
             self.dropped += 1
-            return self._witness.update_dropped(verdict)
-        self._witness.stopping(verdict, self._in_a_row)
+            return self._witness.dropping(decision)
+        self._witness.stopping(decision, self._in_a_row)
         self._begin_round()  # the script may catch the error and go on
         self._in_a_row = 0
-        drop = causes.describe(verdict.code)
-        message = f"lastgood stopped the run before the update: {drop.cause}{verdict.where}{why}"
-        raise StoppedAtGateError(message, drop.family if verdict.is_own else Family.PEER_LOST)
+        drop = causes.describe(decision.code)
+        message = f"lastgood stopped the run before the update: {drop.cause}{decision.where}{why}"
+        raise StoppedAtGateError(message, drop.family if decision.is_own else Family.PEER_LOST)
 
-    def _reason_to_stop(self, verdict: Verdict) -> str | None:
+    def _reason_to_stop(self, decision: Decision) -> str | None:
         if self._settings.on_fault == "stop":
             return ""
-        if not verdict.is_shared:
+        if not decision.is_shared:
             return ". It cannot drop the step on all ranks, since not all share this model through DDP or FSDP"
         if self._in_a_row >= MAX_IN_A_ROW:
             return f". The last {MAX_IN_A_ROW} steps have all failed: the model has diverged, or all its data is bad"
@@ -150,7 +148,7 @@ class Updates:
     def before_backward(self) -> None:
         is_afresh = self._had_gradients and all(parameter.grad is None for parameter in self._models.trained())
         self._gate.note_backward(starts_afresh=is_afresh and self._settings.on_fault == "skip")
-        self.verdict, self.backwards = None, self.backwards + 1
+        self.decision, self.backwards = None, self.backwards + 1
 
     def after_backward(self, *, is_scaled: bool) -> None:
         """A script that updates by hand, or with a compiled optimizer, can only be given zeros for gradients."""
@@ -180,7 +178,7 @@ class Updates:
         return is_dropped
 
     def keeps_scale(self, scaler: Any) -> bool:
-        """After a dropped step, whose NaN is no sign that the scale is too high."""
+        """Whether the scale must stay, as after a dropped step: its NaN is no sign that the scale is too high."""
         is_idle = scaler in self._idle_scalers
         self._idle_scalers.discard(scaler)
         return is_idle

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from lastgood.records.captures import ErrorReport
-from lastgood.records.spool import LastWords
+from lastgood.records.spool import EndingNotes
 from lastgood.spool import layout
 from lastgood.system import documents
 
@@ -23,7 +23,7 @@ def _create_files(spool: Path) -> list[int]:
     return [*reserved, os.open(spool / layout.STACK, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)]
 
 
-class Ending:
+class EndingWriter:
     def __init__(self, spool: Path) -> None:
         self._path = spool / layout.ENDING
         self.error: ErrorReport | None = None
@@ -52,7 +52,7 @@ class Ending:
             os.close(self._files.pop())
 
     def restore(self) -> None:
-        """In new files, under the descriptors that the handlers have."""
+        """Makes the files again, under the descriptors that the handlers have."""
         for new, descriptor in zip(_create_files(self._path.parent), self._files, strict=True):
             os.dup2(new, descriptor, inheritable=False)
             os.close(new)
@@ -67,6 +67,6 @@ class Ending:
     def note(self, error: ErrorReport | None = None, *, exited: bool = False) -> None:
         self.error, self._time = error or self.error, self._time or time.time()
         self._exited |= exited
-        words = LastWords(error=self.error, exited=self._exited, time=self._time)
+        words = EndingNotes(error=self.error, exited=self._exited, time=self._time)
         with open(self._path, "r+b", buffering=0) as file:
             file.write(documents.encode(words).encode() + b" ")  # notes only grow, but for `false` to `true`

@@ -27,7 +27,7 @@ def _number(variables: Mapping[str, str], *names: str) -> int | None:
 
 
 def _known_local_ranks(world_size: int) -> int | None:
-    """Lightning's launcher and `mp.spawn` do not say."""
+    """The number of ranks on this node, or None. Lightning's launcher and `mp.spawn` do not say."""
     if told := _number(os.environ, "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"):
         return told
     if (tasks := slurm.tasks_here(os.environ)) and _number(os.environ, "SLURM_NTASKS") == world_size:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from lastgood.hook.device.values import Values
 from lastgood.hook.rank import identity
-from lastgood.hook.rank.ending import Ending
+from lastgood.hook.rank.ending import EndingWriter
+from lastgood.records.codec import to_json
 from lastgood.records.recording import Device
-from lastgood.records.spool import FetchRecord, FrozenReason, Notice, RelayWarning, StartedWith
+from lastgood.records.spool import FrozenReason, Notice, RelayWarning, StartedWith
 from lastgood.settings import Settings
 from lastgood.spool import batch_files, cleanup, layout
 from lastgood.spool.packing import pack
@@ -41,13 +42,13 @@ class SpoolWriter:
         self._relay_starts = 0
         self._frozen_watch = FrozenWatch(self.folder)
         try:
-            self._furnish()
+            self._create_folders()
             self.fetches, self.steps, self.ends, self.rng, self.rates, self._events = (
                 RingWriter(self.folder, name) for name in layout.RINGS
             )
             self.values = Values(self.folder)
             documents.write(self.folder / layout.IDENTITY, self.identity)
-            self.ending = Ending(self.folder)
+            self.ending = EndingWriter(self.folder)
             self._start_relay()
         except BaseException:
             folder = self.folder
@@ -55,21 +56,24 @@ class SpoolWriter:
             cleanup.remove(folder)
             raise
 
-    def _furnish(self) -> None:
+    def _create_folders(self) -> None:
         for name in (layout.BATCHES, layout.FREE):
             (self.folder / name).mkdir()
         documents.write(self.folder / layout.ENVIRONMENT, self._started_with)
 
     def is_deleted(self) -> bool:
-        """systemd's RemoveIPC empties a user's /dev/shm when they log out of the node."""
+        """Whether the spool is gone. systemd's RemoveIPC empties a user's /dev/shm when they log out."""
         return not os.access(self._identity_path, os.F_OK)
 
     def restore(self, restore_the_rest: Callable[[], None]) -> None:
-        """From the mappings, which outlive their files. The relay then hands over to one that maps the new files."""
+        """Makes the spool again from the mappings, which outlive their files.
+
+        The relay then hands over to a new one.
+        """
         time.sleep(_DELETING_SECONDS)
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(mode=0o700)
-        self._furnish()
+        self._create_folders()
         self.values.read_cells()  # the device must not be writing to the old pages
         for part in (self.fetches, self.steps, self.ends, self.rng, self.rates, self._events, self.values, self.ending):
             part.restore()
@@ -82,7 +86,7 @@ class SpoolWriter:
         self._start_relay()
 
     def describe(self, device: Device, sharded: bool) -> None:
-        """Called again and again, since the device and the process group become known late."""
+        """Updates the rank's identity. The device and the process group become known late."""
         known = described = self.identity
         if identity.launched_as()[1] > known.world_size:  # but never smaller: the group may be gone by now
             described = identity.describe(self._cwd, self._settings.job)
@@ -91,7 +95,7 @@ class SpoolWriter:
             documents.write(self.folder / layout.IDENTITY, self.identity)
 
     def leave(self) -> None:
-        """For a process that lives on. With no start time, every reader takes it for gone."""
+        """Ends the spool of a process that lives on. With no start time, every reader takes it for gone."""
         self.ending.close()
         documents.write(self.folder / layout.IDENTITY, replace(self.identity, pid_started=None))
 
@@ -101,16 +105,16 @@ class SpoolWriter:
             (self.folder / layout.STOPPED).touch()
             documents.write(self.folder / layout.STOPPED, {"reason": reason})
 
-    def add_fetch(self, record: FetchRecord) -> int:
-        while not (number := self.fetches.append(pack(record))):
-            record.fields.pop()  # statistics give way; the rest of a record always fits
-        return number
+    def reserve(self, wanted: int) -> int:
+        """Takes up to a quarter of the budget, for good. Returns how many bytes that is."""
+        self.budget -= (granted := max(4096, min(self.budget // 4, wanted)))
+        return granted
 
     def add_notice(self, notice: Notice) -> None:
-        self._events.append(pack(notice))
+        self._events.append(pack(to_json(notice)))
 
     def freeze(self, reason: FrozenReason, batch_names: Iterable[str]) -> Path:
-        """Set the evidence aside as a spool of its own, which the relay removes once it is sealed."""
+        """Sets the evidence aside as a spool of its own, which the relay removes once it is sealed."""
         name = f"{layout.FROZEN_PREFIX}{reason.episode}"
         partial = self.folder / f".{name}"
         try:
@@ -137,8 +141,8 @@ class SpoolWriter:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 relay.wait(_DETACH_SECONDS)  # or the script's own `os.wait()` would collect it
 
-    def look_after_relay(self, *, running: bool = False) -> None:
-        """While the run goes on, a quick look will do: there will be another."""
+    def ensure_relay(self, *, running: bool = False) -> None:
+        """Restarts a dead or frozen relay. While `running` a quick look will do, since there will be another."""
         self._frozen_watch.look()
         if not (locks.is_held(self.folder / layout.RELAY_LOCK) if running else has_relay(self.folder)):
             warn_once("relay", "this rank's relay died or froze, and is being restarted; training goes on")

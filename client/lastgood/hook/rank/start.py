@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from lastgood.intercept import cells, seeds, sources
 from lastgood.records.start import SourceFile, Start
@@ -11,8 +12,16 @@ from lastgood.spool import layout
 from lastgood.system import documents
 
 
+class ProcessStart(NamedTuple):
+    """A process's folder and environment, as they were before the script could change them."""
+
+    cwd: str
+    variables: dict[str, str]
+    by_watch: bool  # the script has attached lastgood itself
+
+
 class StartWriter:
-    def __init__(self, spool: Path, *, by_watch: bool, keeps_sources: bool) -> None:
+    def __init__(self, spool: Path, by_watch: bool, keeps_sources: bool) -> None:
         self._path, self._keeps_sources = spool / layout.START, keeps_sources
         self._start = Start(first_step=time.time(), by_watch=by_watch)
         self._start.cells = list(cells.ran.sources) if keeps_sources and cells.ran.are_the_program else None
@@ -23,7 +32,7 @@ class StartWriter:
         self.update()
 
     def update(self) -> None:
-        """Cheap unless there is something new."""
+        """Writes the seeds and sources, if there are new ones."""
         drawn, kept = dict(seeds.drawn), dict(sources.kept) if self._keeps_sources else {}
         if self._written == (counts := (sum(map(len, drawn.values())), len(kept))):
             return

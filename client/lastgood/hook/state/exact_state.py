@@ -5,7 +5,6 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from lastgood.bundle.manifest import MANIFEST, new_id
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.guards import agreement
+from lastgood.hook.gate_status import GateStatus
 from lastgood.hook.rank.identity import local_ranks
 from lastgood.hook.state import streaming
 from lastgood.hook.state.shard_writer import write_shards
@@ -34,8 +34,6 @@ from lastgood.tensors.cuda_state import waiting_allowed
 from lastgood.tensors.torch_private import is_sharded, local_part
 
 _WRITING_SHARE = 0.8  # of the time allowed; the rest is for the disk to take what was written
-
-BufferOf = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 def _describe_optimizers(models: Models) -> tuple[OptimizersHeader, dict[str, torch.Tensor]]:
@@ -63,9 +61,8 @@ def _describe_optimizers(models: Models) -> tuple[OptimizersHeader, dict[str, to
 
 
 class ExactState:
-    def __init__(self, settings: Settings, models: Models, buffer_of: BufferOf | None) -> None:
-        """`buffer_of` gives a buffer as it was before the step, where that is known."""
-        self._settings, self._models, self._buffer_of = settings, models, buffer_of
+    def __init__(self, settings: Settings, models: Models, gate: GateStatus) -> None:
+        self._settings, self._models, self._gate = settings, models, gate
         self._started = time.time()
         self.sees_updates = False  # an optimizer has come to the gate, so none goes round it
         self._updates = self._updated_in = 0
@@ -79,14 +76,14 @@ class ExactState:
         self._updated_at, self._update_seconds = now, now - self._updated_at
 
     def before(self, step: int, identity: Identity) -> SavedState | None:
-        """None once an update has changed it."""
+        """Saves the state from before that step. None once an update has changed it."""
         if not (self._newest and self._newest.step == step):
-            is_intact = self._updated_in < step and self.sees_updates
+            is_intact = self._updated_in < step and self.sees_updates and self._gate.policy == self._settings.on_fault
             self._newest = self._save_in_time(step, identity) if is_intact else None
         return self._newest
 
     def shards_for_peer(self, step: int, identity: Identity) -> SavedShards | None:
-        """Another rank's step was bad, and its replay needs this rank's part of the weights."""
+        """Saves this rank's part of the weights, which the replay of another rank's bad step needs."""
         is_collected = self._settings.on_fault == "stop" or identity.world_size <= local_ranks()
         saved = self.before(step, identity) if is_collected and self._is_sharded() else None
         return saved.shards if saved else None
@@ -96,7 +93,7 @@ class ExactState:
         return is_seen or sharding.has_fsdp2(self._models.roots().values())  # which may be gathered just now
 
     def _values_of(self, weights: list[Weight]) -> dict[str, torch.Tensor]:
-        buffer_of = self._buffer_of
+        buffer_of = self._gate.buffer_before_step
         return {w.name: buffer_of(w.name, w.tensor) if buffer_of and w.is_buffer else w.tensor for w in weights}
 
     def _save_shards(self, step: int, identity: Identity, deadline: float) -> SavedShards | None:
@@ -130,7 +127,7 @@ class ExactState:
 
     @waiting_allowed()
     def _save_in_time(self, step: int, identity: Identity) -> SavedState:
-        """A write to a file server can block for any time, so a thread does it. It reads nothing past the deadline."""
+        """Saves the state in a thread, since a file server can block. It reads nothing past the deadline."""
         seconds, done = streaming.time_allowed(), Future[SavedState]()
         deadline = time.monotonic() + seconds * _WRITING_SHARE
 
@@ -146,7 +143,7 @@ class ExactState:
         return done.result()
 
     def _save(self, step: int, identity: Identity, deadline: float) -> SavedState:
-        saved = SavedState(step=step, folder=None, has_clean_buffers=self._buffer_of is not None)
+        saved = SavedState(step=step, folder=None, has_clean_buffers=self._gate.buffer_before_step is not None)
         if self._is_sharded():
             saved.problem = "they are sharded over the ranks"
             try:

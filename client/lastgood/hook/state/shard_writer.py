@@ -20,7 +20,7 @@ from lastgood.tensors.sharding import Shard
 def write_shards(
     node: Path, header: ShardsHeader, shards: list[Shard], whole: dict[str, torch.Tensor], room: int, deadline: float
 ) -> None:
-    """`header` lists the tensors in `whole`, which are not sharded. Raises OSError or LastgoodError."""
+    """Writes a rank's shards. `header` lists the unsharded tensors in `whole`. Raises OSError or LastgoodError."""
     values = {shard.name: held for shard in shards if (held := shard.values) is not None}
     if len(values) < len(shards):
         raise LastgoodError("they are of a type that gathers itself")

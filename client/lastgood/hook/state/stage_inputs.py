@@ -14,9 +14,9 @@ _MAX_TENSORS = 64
 
 
 def note_stage_inputs(spool: Path, inputs: Any) -> None:
-    """`inputs` are the arguments and keywords of the first step's module call."""
+    """Records what a pipeline's stage was sent. `inputs` are those of the first step's module call."""
     if "torch.distributed.pipelining" in sys.modules and isinstance(inputs, tuple) and inputs:
-        sent = list(tensors_in(inputs[0]))[:_MAX_TENSORS]
+        sent = tensors_in(inputs[0])[:_MAX_TENSORS]
         entries = [
             TensorEntry(
                 name=str(at), dtype=dtype_name(one.dtype), shape=list(one.shape), requires_grad=one.requires_grad

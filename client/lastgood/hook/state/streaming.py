@@ -27,7 +27,7 @@ TOO_SLOW = "writing took longer than the other ranks could be kept waiting"
 
 
 def time_allowed() -> float:
-    """In seconds, for all that a rank writes at one fault."""
+    """The seconds allowed for all that a rank writes at one fault."""
     return min(_MAX_SECONDS, (shortest_timeout() or math.inf) * _SHARE_OF_TIMEOUT)
 
 
@@ -48,7 +48,7 @@ def entry_of(name: str, tensor: torch.Tensor, alias: str | None = None, is_buffe
 
 
 def room_in(folder: Path, settings: Settings) -> int:
-    """For all of the node's ranks."""
+    """The bytes that all of the node's ranks together may write there."""
     return min(settings.store_limit // 2, shutil.disk_usage(folder).free // _COPIES)
 
 

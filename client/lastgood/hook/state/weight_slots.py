@@ -1,11 +1,13 @@
 """The spool's file of weight copies: a commit word for each slot, then the slots."""
 
+import itertools
+import operator
 import struct
 from pathlib import Path
 
 import torch
 
-from lastgood.hook.device.pages import Pages, aligned
+from lastgood.hook.device.pages import Pages, aligned, view_of
 from lastgood.records.batches import WeightEntry
 from lastgood.records.spool import WeightsLayout
 from lastgood.spool.layout import WEIGHTS, WEIGHTS_HEADER, WEIGHTS_LAYOUT
@@ -13,47 +15,53 @@ from lastgood.steps.models import Weight
 from lastgood.system import documents
 from lastgood.tensors.contents import dtype_name
 
+_shape_and_type = operator.attrgetter("shape", "dtype")
 _WORD = struct.Struct("<d")
 
 
 class Slots:
     """One file of equal slots, for one set of tensors."""
 
-    def __init__(self, spool: Path, weights: list[Weight], count: int, note: str | None) -> None:
-        self.signature = signature(weights)
-        offsets, self.slot_bytes = [], 0
-        for weight in weights:
-            offsets.append(self.slot_bytes)
-            self.slot_bytes += aligned(weight.tensor.nbytes)
-        self.pages = Pages(spool / WEIGHTS, WEIGHTS_HEADER + count * self.slot_bytes)
+    def __init__(self, spool: Path, tensors: list[torch.Tensor], count: int) -> None:
+        self.form = form_of(tensors)
+        *self._offsets, slot_bytes = itertools.accumulate((aligned(tensor.nbytes) for tensor in tensors), initial=0)
+        self._spool, self._starts = spool, [WEIGHTS_HEADER + slot * slot_bytes for slot in range(count)]
+        self.pages = Pages(spool / WEIGHTS, WEIGHTS_HEADER + count * slot_bytes)
         self.words = self.pages.words(count)
         self.steps = [0] * count
+        self.views: list[list[torch.Tensor] | None] = [None] * count
+        self.names: list[str] = []
         self._oldest = 0  # they are used in turn
-        starts = [WEIGHTS_HEADER + slot * self.slot_bytes for slot in range(count)]
-        self.views = [
-            [self.pages.view(start + offset, weight.tensor) for offset, weight in zip(offsets, weights, strict=True)]
-            for start in starts
-        ]
+
+    def assign_to(self, weights: list[Weight], note: str | None) -> None:
+        """Empties the slots, and names their tensors. Only once every copy has landed."""
+        self.pages.memory[: self.words.nbytes] = bytes(self.words.nbytes)
+        self.steps, self.names, self._oldest = [0] * len(self.steps), [weight.name for weight in weights], 0
         tensors = [
             WeightEntry(
                 name=weight.name,
                 alias=weight.alias,
                 buffer=weight.is_buffer,
                 offset=offset,
-                dtype=dtype_name(view.dtype),
-                shape=list(view.shape),
-                size=view.nbytes,
+                dtype=dtype_name(dtype),
+                shape=list(shape),
+                size=shape.numel() * dtype.itemsize,
             )
-            for offset, weight, view in zip(offsets, weights, self.views[0], strict=True)
+            for offset, weight, (shape, dtype) in zip(self._offsets, weights, self.form, strict=True)
         ]
-        documents.write(spool / WEIGHTS_LAYOUT, WeightsLayout(starts=starts, tensors=tensors, note=note))
+        documents.write(self._spool / WEIGHTS_LAYOUT, WeightsLayout(starts=self._starts, tensors=tensors, note=note))
+
+    def make_views(self, slot: int, like: list[torch.Tensor]) -> list[torch.Tensor]:
+        views = self.views[slot] = view_of(self.pages.bytes[self._starts[slot] :], self._offsets, like)
+        return views
 
     def begin(self, slot: int, word: float) -> None:
         _WORD.pack_into(self.pages.memory, slot * 8, 0)
         self.steps[slot], self._oldest = int(word), (slot + 1) % len(self.steps)
 
-    def has_landed(self, slot: int) -> bool:
-        return int(_WORD.unpack_from(self.pages.memory, slot * 8)[0]) == self.steps[slot]
+    @property
+    def have_landed(self) -> bool:
+        return list(map(int, self.words.tolist())) == self.steps
 
     def free_slot(self, confirmed: int) -> int | None:
         """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
@@ -61,5 +69,5 @@ class Slots:
         return None if steps[slot] and steps[(slot + 1) % len(steps)] > confirmed else slot
 
 
-def signature(weights: list[Weight]) -> list[tuple[str, torch.Size, torch.dtype]]:
-    return [(name, (tensor := table[key]).shape, tensor.dtype) for name, _, _, table, key in weights]
+def form_of(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:
+    return list(map(_shape_and_type, tensors))

@@ -3,56 +3,49 @@
 Writing there keeps a large copy off the training thread, and still puts the batch outside the rank first.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from lastgood.batches.sources import Envelope
+from lastgood.batches.sources import Envelope, plain_indices
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
-from lastgood.hook.state.batch_writer import Destination, plain_indices, write_batch
-from lastgood.intercept.events import Event, WorkerFetching
+from lastgood.hook.state.batch_plan import BatchPlan, Destination
+from lastgood.hook.state.batch_writer import BatchWriter
 from lastgood.records.limits import PublishedLimits
-from lastgood.spool.batch_files import LARGE
+from lastgood.records.spool import SpooledBatch
+from lastgood.spool import batch_files
 from lastgood.spool.layout import LIMITS
+from lastgood.spool.packing import pack
+from lastgood.steps.observer import Observer
 from lastgood.system import documents
 from lastgood.tensors import rng
+from lastgood.tensors.contents import as_bytes
 
 
-class IndicesOnly:
-    """Once the recording has stopped. A worker with any listener says which samples were behind an error."""
+class WorkerRecorder(Observer):
+    """The observer in a loader worker. If it breaks, the rank records the batches instead."""
 
-    def handle(self, event: Event) -> None:
-        pass
+    def __init__(self, where: Destination) -> None:
+        self._where, self._writer = where, BatchWriter(where, self._write_file)
 
-    def broke(self, error: Exception) -> None:
-        pass
+    def worker_fetching(self, envelope: Envelope) -> None:
+        envelope.rng = rng.read()
 
-
-@dataclass
-class WorkerRecorder:
-    destination: Destination
-
-    def handle(self, event: Event) -> None:
-        match event:
-            case WorkerFetching(envelope, is_done=False):
-                envelope.rng = rng.read()
-            case WorkerFetching(envelope):
-                self._write_if_large(envelope)
-
-    def broke(self, error: Exception) -> None:
-        """The rank records the batches instead, and warns if that fails too."""
-
-    def _write_if_large(self, envelope: Envelope) -> None:
-        parts, where = take_apart(envelope.batch), self.destination
+    def worker_fetched(self, envelope: Envelope) -> None:
+        parts, where = take_apart(envelope.batch), self._where
         host = [leaf for leaf in parts.leaves.values() if not isinstance(leaf, torch.Tensor) or leaf.is_cpu]
         dense = [leaf for leaf in host if getattr(leaf, "layout", torch.strided) is torch.strided]
-        if len(host) < len(parts.leaves) or sum(leaf.nbytes for leaf in dense) < LARGE:
+        if len(host) < len(parts.leaves) or sum(leaf.nbytes for leaf in dense) < batch_files.LARGE:
             return
         indices = plain_indices(envelope.indices)
-        envelope.written = written = write_batch(envelope.batch, parts, where, indices, envelope.rng)
+        stored = envelope.payload = self._writer.write(envelope.batch, parts, indices, envelope.rng, None)
         if known := documents.load(PublishedLimits, Path(where.spool) / LIMITS):
             ours = [limits.Limit.of(entry) for entry in known.limits if entry.source in ("any", where.source)]
             tolerated, size = known.tolerated.get(where.source, ()), limits.size_of(indices)
-            written.screened = known.revision, limits.screen(parts.leaves, ours, tolerated, size, written.fields)
+            stored.screened = known.revision, limits.screen(parts.leaves, ours, tolerated, size, stored.ranges)
+
+    def _write_file(self, plan: BatchPlan, tensors: list[torch.Tensor], header: SpooledBatch) -> tuple[str, int]:
+        placed, packed = zip(plan.copied.values(), map(as_bytes, tensors), strict=True), pack(vars(header))
+        name = batch_files.write(self._where.spool, self._where.prefix, placed, plan.size, packed)
+        return name, plan.size + len(packed)

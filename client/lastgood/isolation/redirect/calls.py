@@ -8,8 +8,8 @@ import stat
 from collections.abc import Callable
 from typing import Any
 
-from lastgood.isolation.redirect.listing import Entry, Listing
-from lastgood.isolation.redirect.tree import Node, Tree, failure
+from lastgood.isolation.redirect.listing import DirEntry, Listing
+from lastgood.isolation.redirect.tree import PathNode, Tree, failure
 
 _READERS = ("stat", "statvfs", "getxattr", "listxattr")
 _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
@@ -21,7 +21,7 @@ class FileCalls:
         self.tree = tree
 
     def replacements(self) -> dict[Any, Callable[..., Any]]:
-        """For each built-in function, what to call in its place."""
+        """What to call in place of each built-in function."""
         by_name: dict[str, Callable[..., Any]] = {
             **{name: self._reader(getattr(posix, name)) for name in _READERS},
             **{name: self._reader(getattr(posix, name), follow=False) for name in ("lstat", "readlink")},
@@ -46,7 +46,7 @@ class FileCalls:
             _io.open: self.open_file,
         }
 
-    def find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> Node:
+    def find(self, path: Any, dir_fd: int | None = None, *, follow: bool = True) -> PathNode:
         if isinstance(path, int):
             return self.tree.find(_path_of(path))
         name = os.fsdecode(path)
@@ -87,7 +87,7 @@ class FileCalls:
         path = "." if path is None else path
         folder = self.find(path)
         prefix = "" if isinstance(path, int) else os.fspath(path)
-        return Listing([Entry(self.tree, folder, prefix, name) for name in self.tree.names(folder)])
+        return Listing([DirEntry(self.tree, folder, prefix, name) for name in self.tree.names(folder)])
 
     def getcwd(self) -> str:
         return self.tree.visible(posix.getcwd())
@@ -125,7 +125,7 @@ class FileCalls:
             self.rmdir(target.path)
         origin, destination = (
             self.tree.writable(source),
-            self.tree.writable(Node(target.path, target.parent, direct=target.direct)),
+            self.tree.writable(PathNode(target.path, target.parent, direct=target.direct)),
         )
         try:
             posix.rename(origin, destination)
@@ -185,7 +185,7 @@ def _path_of(descriptor: int) -> str:
 
 
 def _naming_the_path(call: Callable[..., Any]) -> Callable[..., Any]:
-    """Errors should name the script's path, not one in scratch."""
+    """Wraps a call so that its errors name the script's path, and not one in scratch."""
 
     def named(*args: Any, **kwargs: Any) -> Any:
         try:

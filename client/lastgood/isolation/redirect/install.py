@@ -24,13 +24,13 @@ def install(scratch: str, direct: list[str], users_tmpdir: str | None) -> None:
 
 
 def _move_headers(module: Any, calls: FileCalls, scratch: str) -> None:
-    """Inductor has the compiler write precompiled headers to its default cache, whichever cache is set."""
+    """Moves Inductor's precompiled headers, which go to its default cache whichever cache is set."""
     if hasattr(module, "default_cache_dir") and not calls.find(module.default_cache_dir()).direct:
         module.default_cache_dir = lambda: os.path.join(scratch, "torchinductor")
 
 
 def _split_tmpdir(real: str, users: str | None) -> None:
-    """Scripts read data staged in their temporary folder, while sockets and compilers need a real one."""
+    """Gives Python the user's TMPDIR, where data may be staged, and sockets and compilers a real one."""
     if users is None:
         os.environ.pop("TMPDIR", None)
     else:

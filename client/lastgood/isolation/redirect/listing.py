@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from lastgood.isolation.redirect.tree import Node, Tree
+from lastgood.isolation.redirect.tree import PathNode, Tree
 
 
-class Entry:
+class DirEntry:
     """Stands in for `os.DirEntry`, which cannot be subclassed or made."""
 
-    def __init__(self, tree: Tree, folder: Node, prefix: Any, name: str) -> None:
+    def __init__(self, tree: Tree, folder: PathNode, prefix: Any, name: str) -> None:
         self._tree, self._folder, self._name = tree, folder, name
         self.name: Any = os.fsencode(name) if isinstance(prefix, bytes) else name
         self.path = os.path.join(prefix, self.name)
@@ -47,10 +47,10 @@ class Entry:
         return False
 
     @cached_property
-    def _node(self) -> Node:
+    def _node(self) -> PathNode:
         return self._tree.child(self._folder, self._name)
 
-    def _resolved(self, follow: bool) -> Node:
+    def _resolved(self, follow: bool) -> PathNode:
         return self._tree.find(self._node.path) if follow and stat.S_ISLNK(self._node.mode) else self._node
 
     def _is(self, kind: Callable[[int], bool], follow: bool) -> bool:
@@ -61,13 +61,13 @@ class Entry:
 
 
 class Listing:
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[DirEntry]) -> None:
         self._entries = iter(entries)
 
     def __iter__(self) -> "Listing":
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> DirEntry:
         return next(self._entries)
 
     def __enter__(self) -> "Listing":

@@ -21,10 +21,10 @@ def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-class Node(NamedTuple):
+class PathNode(NamedTuple):
     path: str
     """As the script sees it, without links. The root is the empty string."""
-    parent: "Node | None"
+    parent: "PathNode | None"
     mode: int = 0
     """0 if it does not exist."""
     copied: bool = False
@@ -43,7 +43,7 @@ class Tree:
     def __init__(self, upper: str, direct: list[str]) -> None:
         self._upper = upper
         self._direct = {"/dev", "/proc", "/sys", *direct}
-        self._root = Node("", None, stat.S_IFDIR, copied=True, lower="")
+        self._root = PathNode("", None, stat.S_IFDIR, copied=True, lower="")
         with contextlib.suppress(FileExistsError):
             posix.mkdir(upper)
 
@@ -51,8 +51,8 @@ class Tree:
         """The script's name for a real path."""
         return real[len(self._upper) :] or "/" if f"{real}/".startswith(f"{self._upper}/") else real
 
-    def find(self, path: str, *, follow: bool = True) -> Node:
-        """Resolve an absolute path. Only its last part may be missing."""
+    def find(self, path: str, *, follow: bool = True) -> PathNode:
+        """Resolves an absolute path. Only its last part may be missing."""
         node, links = self._root, 0
         names = self.visible(path).split("/")[::-1]
         while names:
@@ -77,22 +77,22 @@ class Tree:
                 node = child
         return node
 
-    def child(self, folder: Node, name: str) -> Node:
+    def child(self, folder: PathNode, name: str) -> PathNode:
         path = f"{folder.path}/{name}"
         if path in self._direct or (folder.direct and path != "/dev/shm"):
-            return Node(path, folder, _mode(path), lower=path, direct=True)
+            return PathNode(path, folder, _mode(path), lower=path, direct=True)
         upper = self._upper + path
         if (folder.copied or folder.direct) and (mode := _mode(upper)):
             link = f"{upper}/{_LOWER_LINK}"
             merged = stat.S_ISDIR(mode) and _mode(link)
-            return Node(path, folder, mode, copied=True, lower=posix.readlink(link) if merged else None)
+            return PathNode(path, folder, mode, copied=True, lower=posix.readlink(link) if merged else None)
         if folder.lower is None or (folder.copied and _mode(f"{self._upper}{folder.path}/{_DELETED}/{name}")):
-            return Node(path, folder)
+            return PathNode(path, folder)
         lower = f"{folder.lower}/{name}"
         mode = _mode(lower)
-        return Node(path, folder, mode, lower=lower if mode else None)
+        return PathNode(path, folder, mode, lower=lower if mode else None)
 
-    def names(self, folder: Node) -> list[str]:
+    def names(self, folder: PathNode) -> list[str]:
         if not folder.is_folder:
             raise failure(errno.ENOTDIR if folder.mode else errno.ENOENT)
         names = [] if folder.lower is None else posix.listdir(folder.lower or "/")
@@ -104,7 +104,7 @@ class Tree:
         merged = dict.fromkeys([name for name in names if name not in deleted] + added)
         return [name for name in merged if not name.startswith((_LOWER_LINK, _DELETED))]
 
-    def readable(self, node: Node) -> str:
+    def readable(self, node: PathNode) -> str:
         """The real path to read. A folder's path always leads back to its node through `visible`."""
         if node.direct:
             return node.path
@@ -114,7 +114,7 @@ class Tree:
             return node.path or "/" if node.lower == node.path else self.writable(node)
         return node.lower or self._upper + node.path
 
-    def writable(self, node: Node, *, keep_content: bool = True) -> str:
+    def writable(self, node: PathNode, *, keep_content: bool = True) -> str:
         """The real path to change or create, with the user's file copied there first."""
         if node.direct:
             return node.path
@@ -132,8 +132,8 @@ class Tree:
         """A real path that ends in `name`, and can be neither read nor created."""
         return f"{self._upper}-missing/{os.path.normpath('/' + name).lstrip('/')}"
 
-    def remove(self, node: Node) -> None:
-        """Remove a file, or a folder that looks empty."""
+    def remove(self, node: PathNode) -> None:
+        """Removes a file, or a folder that looks empty."""
         self.hide(node)
         upper = self._upper + node.path
         if node.is_folder and _mode(upper):
@@ -142,8 +142,8 @@ class Tree:
         elif node.copied:
             posix.unlink(upper)
 
-    def hide(self, node: Node) -> None:
-        """Stop the user's file of this name from showing through."""
+    def hide(self, node: PathNode) -> None:
+        """Stops the user's file of this name from showing through."""
         folder, name = node.parent, node.path.rpartition("/")[2]
         if folder is not None and folder.lower is not None and not node.direct and _mode(f"{folder.lower}/{name}"):
             self._copy_folder(folder)
@@ -152,7 +152,7 @@ class Tree:
                 posix.mkdir(deleted)
             posix.close(posix.open(f"{deleted}/{name}", os.O_CREAT | os.O_WRONLY, 0o600))
 
-    def _copy_folder(self, node: Node) -> None:
+    def _copy_folder(self, node: PathNode) -> None:
         upper = self._upper + node.path
         if node.copied or node.parent is None or _mode(upper):
             return

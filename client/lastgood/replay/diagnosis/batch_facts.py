@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from lastgood.batches import datasets, refetch, rows
-from lastgood.batches.sources import length_of
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
 from lastgood.batches.structure import take_apart
 from lastgood.records.conclusions import BadOperand, ClassList, Survey
 from lastgood.tensors.contents import as_tensor, dtype_name
@@ -61,7 +62,7 @@ def offending_field(batch: Any, operand: BadOperand | None, bad_rows: list[int],
 
 
 def counts_up(operand: torch.Tensor) -> bool:
-    """Like positions in a sequence, and unlike token ids."""
+    """Whether the values count up, as positions in a sequence do and token ids do not."""
     is_sequence = operand.dim() > 0 and operand.shape[-1] > 2 and not operand.is_floating_point()
     return is_sequence and bool((operand.long().diff() == 1).all())
 
@@ -89,7 +90,7 @@ def identifying_fields(batch: Any, row: int, size: int, may_quote: bool) -> dict
     return dict(shown[:8])
 
 
-def class_lists(failing: Any, loaders: Iterable[Any]) -> list[ClassList]:
+def class_lists(failing: Any, loaders: Iterable[Loader]) -> list[ClassList]:
     lists = []
     for loader in loaders:
         for dataset in datasets.innermost(loader.dataset):
@@ -100,7 +101,7 @@ def class_lists(failing: Any, loaders: Iterable[Any]) -> list[ClassList]:
     return lists
 
 
-def survey(loader: Any, index: int, field: str) -> Survey | None:
+def survey(loader: Loader, index: int, field: str) -> Survey | None:
     """The values of a field over the part of the dataset that the bad sample is from, or over an even spread of it."""
     size = length_of(loader.dataset) or 0
     part = datasets.resolve(loader.dataset, index)[-1][0]
@@ -111,7 +112,7 @@ def survey(loader: Any, index: int, field: str) -> Survey | None:
     deadline, seen = time.monotonic() + _SURVEY_SECONDS, 0
     for at in chosen:
         try:
-            tensor = fields_of(refetch.batch_of(loader, [at])).get(field)
+            tensor = fields_of(loader.fetch([at])).get(field)
         except Exception:  # such as for a sample that the collate function drops
             continue
         if tensor is None or tensor.is_floating_point():

@@ -48,7 +48,7 @@ def _empty_mean(target: torch.Tensor, weight: torch.Tensor | None, ignored: int)
 
 
 def _lacks_frames(targets: torch.Tensor, frames: Any, lengths: Any) -> bool:
-    """CTC needs a frame for each label, and one more between two equal ones."""
+    """Whether CTC has too few frames. It needs one for each label, and one more between two equal ones."""
     frames, lengths = (torch.as_tensor(each).flatten().tolist() for each in (frames, lengths))
     rows = targets if targets.dim() == 2 else targets[: sum(lengths)].split(lengths)
     needed = (length + int((row[:length].diff() == 0).sum()) for row, length in zip(rows, lengths, strict=True))
@@ -56,7 +56,7 @@ def _lacks_frames(targets: torch.Tensor, frames: Any, lengths: Any) -> bool:
 
 
 def multiplies_nan_by_zero(name: str, args: tuple[Any, ...]) -> bool:
-    """As a mask does that is applied too late, and the backward pass of `where` or of indexing."""
+    """Whether an op multiplies NaN by zero, as a late mask does, and the backward pass of `where` or indexing."""
     if name not in _PRODUCTS:
         return False
     factors = torch.broadcast_tensors(*(arg for arg in args if isinstance(arg, torch.Tensor)))

@@ -24,7 +24,7 @@ def fails_again(check: Check, dataset: Any, index: int, failing: Any = None) -> 
 
 
 def fails_often(check: Check, dataset: Any, index: int) -> Generator[Any, Any, bool]:
-    """More often than it would by now and then drawing a bad partner."""
+    """Whether a sample fails more often than it would by now and then drawing a bad partner."""
     failures = 0
     for seed in range(_FIRST_SEED, _FIRST_SEED + _MANY_REDRAWS):
         failures += bool((yield from check(refetch.sample_under(dataset, index, seed))))

@@ -37,7 +37,7 @@ class Experiments:
         return outcome
 
     def _gap(self, spacer: Trial) -> Generator[Trial, bool | None, int | None]:
-        """After how many steps the recorded batch fails again."""
+        """The number of steps after which the recorded batch fails again."""
         if self._is_first:
             yield from self._once(spacer)
             if self._is_first:
@@ -51,7 +51,7 @@ class Experiments:
         return None
 
     def calibrate(self, spacer: Trial) -> Generator[Trial, bool | None, bool]:
-        """False if the failure cannot be repeated at will. `spacer` is a trial that is likely to pass."""
+        """Finds the failure's period. False if it cannot be repeated at will. `spacer` is a trial that should pass."""
         gaps: list[int] = []
         while len(gaps) < _MAX_GAPS and (gap := (yield from self._gap(spacer))):
             gaps.append(gap)
@@ -63,7 +63,7 @@ class Experiments:
         return False
 
     def fails(self, trial: Trial) -> Outcome:
-        """A trial has passed once it has done so for a whole period."""
+        """Runs a trial. It has passed once it has done so for a whole period."""
         for _ in range(self.period):
             is_first = self._is_first
             if (outcome := (yield from self._once(trial))) is not False or is_first:

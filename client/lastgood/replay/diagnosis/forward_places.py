@@ -36,11 +36,11 @@ class ForwardPlaces:
         return torch_private.next_node_number() - 1 not in self._by_number
 
     def note_newest(self, made: Made) -> None:
-        """Autograd has made an op's node before a dispatch mode sees the op."""
+        """Notes where the newest autograd node was made. It exists before a dispatch mode sees its op."""
         self._by_number[torch_private.next_node_number() - 1], self._thread = made, threading.get_ident()
 
     def note_in_backward(self, outputs: Any, made: Made) -> None:
-        """The outputs get their node only after the mode has returned them, so `mark` must come before the next op."""
+        """Notes an op of the backward pass. Its outputs get their node later, so call `mark` before the next op."""
         self._unmarked = outputs, made
 
     def mark(self) -> None:

@@ -31,7 +31,7 @@ class GuardObserver(Protocol):
     def is_watching(self) -> bool: ...
 
     def violated(self, violation: preconditions.Violation, failure: Failure, call: OpCall | None) -> bool:
-        """True to go on with safe values, False to let the op fail as it would."""
+        """Hears of a bad operand. Returns True to go on with safe values, and False to let the op fail."""
 
     def made_non_finite(self, first: FirstNonFinite) -> None: ...
 
@@ -64,13 +64,13 @@ class Guard(torch_private.TorchDispatchMode):
         self._places = ForwardPlaces()
 
     def install(self) -> None:
-        """Before the script starts, so that the guard lies below any mode of the script's own."""
+        """Call it before the script's own code runs, so that the guard lies below any mode of the script's own."""
         torch_private.push_dispatch_mode(self)
-        Patch("torch.nn.functional:one_hot", self._guarding_one_hot, "checks its classes").apply()
+        Patch("torch.nn.functional:one_hot", self._guarding_one_hot, "checks its classes").apply_everywhere()
         Patch("torch.distributions:Distribution.__init__", self._guarding_distribution, "checks its parameters").apply()
 
     def _guarding_distribution(self, original: Callable[..., None]) -> Callable[..., None]:
-        """It checks its parameters in Python, and raises ValueError on any device."""
+        """Wraps a distribution, which checks its parameters in Python and raises ValueError on any device."""
 
         def create(distribution: Any, *args: Any, **kwargs: Any) -> None:
             try:
@@ -78,26 +78,26 @@ class Guard(torch_private.TorchDispatchMode):
             except ValueError:
                 with torch_private.DisableTorchDispatch():
                     violation = preconditions.check_distribution(distribution) if self._is_on() else None
-                    if not (violation and self._averts(violation, None)):
+                    if not (violation and self._reports_violation(violation, None)):
                         raise
                 torch_private.stop_validating(distribution)
 
         return create
 
     def _guarding_one_hot(self, original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        """On the CPU it checks its classes above the dispatcher, where no mode sees it."""
+        """Wraps `one_hot`. On the CPU it checks its classes above the dispatcher, where no mode sees it."""
 
         def one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
             if self._is_on():
                 with torch_private.DisableTorchDispatch():
                     violation = preconditions.check_one_hot(tensor, num_classes)
-                    if violation and self._averts(violation, ("one_hot", (tensor, num_classes), {})):
+                    if violation and self._reports_violation(violation, ("one_hot", (tensor, num_classes), {})):
                         tensor, num_classes = violation.safe_args
             return original(tensor, num_classes)
 
         return one_hot
 
-    def _averts(self, violation: preconditions.Violation, call: OpCall | None) -> bool:
+    def _reports_violation(self, violation: preconditions.Violation, call: OpCall | None) -> bool:
         failure = Failure(**vars(self._site(violation.op)), operand=violation.bad_operand())
         failure.op = violation.op  # even in a backward pass
         return self._observer.violated(violation, failure, call)
@@ -106,7 +106,7 @@ class Guard(torch_private.TorchDispatchMode):
         return self.checks_loaders or (not loading.is_active and self._observer.is_watching())
 
     def _made(self, op: str, node: Any) -> Made:
-        """A backward op is named by the forward op that it differentiates."""
+        """Where an op was called. A backward op is named by the forward op that it differentiates."""
         if node is None or (torch.is_grad_enabled() and is_custom(node)):  # which runs a checkpoint's forward ops again
             return Made(frames.here(), _calling_module(), op)
         return self._places.of(node) or Made(frames.here(), None, op)
@@ -129,7 +129,7 @@ class Guard(torch_private.TorchDispatchMode):
             for operand in preconditions.operands(op, args, kwargs):
                 self.on_checked(self._site(name), operand)
         if violation := preconditions.check(op, args, kwargs):
-            if self._averts(violation, (op, args, kwargs)):
+            if self._reports_violation(violation, (op, args, kwargs)):
                 args, kwargs = violation.safe_args, violation.safe_kwargs
         elif torch.is_inference_mode_enabled() and op.namespace == "aten" and not op.is_view:
             with self:  # composite ops arrive whole here, and may hold a checked one

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from lastgood.batches import rows
-from lastgood.intercept.events import Start
 from lastgood.records.kinds import Claim, Origin, SourceKind
 from lastgood.records.recording import RecordedBatch, RecordedStep
 from lastgood.records.replays import TrialsResult
@@ -25,25 +24,15 @@ _STEP_IN = "look at the failing op's inputs with `lastgood replay --pdb`"
 
 
 class Investigation:
-    def __init__(
-        self,
-        player: Player[Trial],
-        result: TrialsResult,
-        failing: RecordedStep,
-        starts: dict[str, Start],
-        loads_weights: bool,
-    ) -> None:
-        self._player, self._failing, self._starts, self._loads_weights = player, failing, starts, loads_weights
+    def __init__(self, player: Player, result: TrialsResult, failing: RecordedStep, loads_weights: bool) -> None:
+        self._player, self._failing, self._loads_weights = player, failing, loads_weights
         self._result = result
         self._found, self._lab = result.diagnosis, Experiments(result.first_trials)
         failure, self._by_error = self._found.failure, result.fails_by == "error"
         self._operand = failure.operand if failure and result.fails_by == "violation" else None
 
     def _loader(self, entry: RecordedBatch) -> Callable[[RecordedBatch], Any]:
-        player = self._player
-        return functools.partial(
-            player.batches.load, loader=player.loaders.get(entry.source), start=self._starts.get(entry.source)
-        )
+        return functools.partial(self._player.batches.load, loader=self._player.loaders.get(entry.source))
 
     def _good_batches(self) -> dict[str, Callable[[], Any]]:
         pairs = (
@@ -56,13 +45,14 @@ class Investigation:
         self._player.save()
 
     def run(self) -> TrialSequence:
-        """Without a word on the origin, it leaves that to a rerun."""
+        """Yields the trials. If they say nothing of the origin, that is left to a rerun."""
         if (first := self._found.first_non_finite) and first.in_weights:
             return claims.withhold(self._found, Claim.ORIGIN, "the weights were not finite before the recorded steps")
         if claims.is_from_outside(self._found) and self._failing.batches[0].kind == SourceKind.INPUTS:
             return
         good = Trial("trying the last good batch", self._good_batches())
-        if self._by_error and (not good.batches or (yield from self._lab.fails(good)) is not False):
+        if self._by_error and (fails := (yield from self._lab.fails(good)) if good.batches else None) is not False:
+            self._found.good_batch_fails = bool(fails)
             return claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
         if not (yield from self._lab.calibrate(good)):
             return
@@ -82,7 +72,7 @@ class Investigation:
         return (yield from self._lab.fails(AS_RECORDED)) is True and (yield from self._lab.fails(_STARTUP)) is False
 
     def _are_weights_innocent(self) -> Generator[Trial, bool | None, bool]:
-        """Start-up weights from a checkpoint may be all but those of the fault."""
+        """Whether the weights are ruled out. Start-up weights from a checkpoint may be all but those of the fault."""
         if any(batch_facts.offending_fields(self._loader(one)(one), self._operand) for one in self._failing.batches):
             return True  # no weights have put that value in the batch
         good = Trial("trying the last good batch with the start-up weights", self._good_batches(), "startup")
@@ -105,6 +95,7 @@ class Investigation:
         player, problem = self._player, "no batch could be put together without one of its samples"
         for entry in self._failing.batches:
             loader, bad = player.loaders.get(entry.source), search.BadRows()
+            loader = loader if loader and loader.dataset is not None else None
             batches = TrialBatches(player.recorded, entry, self._loader(entry), loader)
             if (yield from self._is_too_short(entry, batches)):
                 return

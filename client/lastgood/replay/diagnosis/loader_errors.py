@@ -7,7 +7,7 @@ from typing import Any
 
 from lastgood.batches import marks, naming, quarantine, refetch
 from lastgood.batches.copying import copy_of
-from lastgood.intercept.events import Start
+from lastgood.batches.loaders import Loader
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import Diagnosis, Sample, SampleName
 from lastgood.records.kinds import Claim, Origin
@@ -30,11 +30,9 @@ def _error_of(work: Callable[..., Any], *arguments: Any) -> Exception | None:
 
 
 class LoaderInquiry:
-    def __init__(
-        self, found: Diagnosis, player: Player[Any], guard: Guard, entry: RecordedBatch, loader: Any, start: Start
-    ) -> None:
+    def __init__(self, found: Diagnosis, player: Player, guard: Guard, entry: RecordedBatch, loader: Loader) -> None:
         self._found, self._player, self._guard, self._entry = found, player, guard, entry
-        self._loader, self._dataset, self._start = loader, loader.dataset, start
+        self._loader, self._dataset = loader, loader.dataset
         self._states = player.recorded.rng(entry.built_rng)
         indices = player.batches.indices_of(entry, loader)
         self._is_batched = isinstance(indices, list)
@@ -62,9 +60,9 @@ class LoaderInquiry:
             claims.withhold(found, Claim.SAMPLE, "each sample loads, and none stands out in the collate function")
 
     def _fails_as_recorded(self) -> bool:
-        """Under the guard, which sees it if an op rejects a value."""
+        """Whether the loader fails as in the job. It runs under the guard, which sees an op reject a value."""
         self._guard.checks_loaders, self._guard.follows_non_finite = bool(self._indices), False
-        error = _error_of(self._player.batches.build, self._entry, self._loader, self._start)
+        error = _error_of(self._player.batches.build, self._entry, self._loader)
         self._guard.checks_loaders = False
         if error is None:
             return False
@@ -86,7 +84,7 @@ class LoaderInquiry:
             return self._loader.collate_fn(refetch.copies(samples) if self._is_batched else copy_of(samples[0]))
 
     def _fails(self, work: Callable[..., Any], *arguments: Any) -> bool | None:
-        """None for an error that is not the job's."""
+        """Whether the work raises the job's error. None if it raises another."""
         error = _error_of(work, *arguments)
         return False if error is None else signature(describe_error(error)) == self._signature or None
 
@@ -101,7 +99,7 @@ class LoaderInquiry:
                 yield batch
 
     def _good_samples(self) -> dict[int, Any] | None:
-        """By index, those of a batch that can be built."""
+        """The samples of a batch that can be built, by index."""
         for indices in filter(None, self._other_batches()):
             try:
                 self._collate(samples := refetch.samples_of(self._dataset, indices, self._states))

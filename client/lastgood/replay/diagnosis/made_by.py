@@ -39,7 +39,7 @@ def _trace_index(batches: TrialBatches, dataset: Any, row: int, validity: Validi
 
 
 def _trace_stream(dataset: Any, values: torch.Tensor, validity: Validity) -> Traced:
-    """A stream has no indices, so it is read from its start until the same values come by."""
+    """Traces a stream's sample. It has no index, so the stream is read until the same values come by."""
     deadline, place = time.monotonic() + _STREAM_SECONDS, None
     with refetch.as_in_loader():
         for position, sample in enumerate(itertools.takewhile(lambda _: time.monotonic() < deadline, dataset)):
@@ -60,7 +60,10 @@ def _trace_stream(dataset: Any, values: torch.Tensor, validity: Validity) -> Tra
 def trace(
     batches: TrialBatches, batch: Any, sample: Sample, position: int, operand: BadOperand | None
 ) -> Traced | None:
-    """`position` is the sample's among the sampler's indices. None if it holds no value that is bad in itself."""
+    """Finds the transform that made a sample bad.
+
+    `position` is the sample's among the sampler's indices. None if it holds no value that is bad in itself.
+    """
     if not sample.field:
         return None
     tensor = batch_facts.fields_of(batch)[sample.field]

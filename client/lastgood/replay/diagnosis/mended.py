@@ -16,7 +16,7 @@ class Mended:
         self._originals: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def add(self, violation: Violation) -> None:
-        """0 is a valid class, index and probability."""
+        """Puts zeros in place of the bad values, since 0 is a valid class, index and probability."""
         if violation.mask is not None and not violation.tensor.requires_grad:
             with contextlib.suppress(RuntimeError):  # an expanded view cannot be written to
                 tensor = violation.tensor.data  # so autograd does not see the change
@@ -25,7 +25,7 @@ class Mended:
                 self._originals.append((tensor, original))
 
     def undo(self) -> None:
-        """The tensor may be part of the dataset or the model."""
+        """Puts the values back, since the tensors may be part of the dataset or the model."""
         while self._originals:
             tensor, original = self._originals.pop()
             with torch.inference_mode(tensor.is_inference()):

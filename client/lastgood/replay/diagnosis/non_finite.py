@@ -25,7 +25,7 @@ _COPIES = ("_to_copy", "copy_", "clone", "_pin_memory")
 
 @dataclass(frozen=True)
 class Trail:
-    """`first` is None for values that are there on purpose, or that nobody has written yet."""
+    """Where non-finite values came from. `first` is None if they are on purpose, or were never written."""
 
     first: FirstNonFinite | None
     uninitialised: bool = False
@@ -61,6 +61,11 @@ class Trails:
     def of(self, tensor: torch.Tensor) -> Trail | None:
         return self._trails.get(storage_id(tensor))
 
+    def source_of(self, tensors: list[torch.Tensor]) -> FirstNonFinite | None:
+        """The nearest start of a trail that leads to one of them."""
+        starts = [trail.first for tensor in tensors if (trail := self.of(tensor)) and trail.first]
+        return min(starts, key=lambda first: len(first.path), default=None)
+
     def mark(self, tensor: torch.Tensor, trail: Trail) -> None:
         self._trails[storage_id(tensor)] = trail
 
@@ -76,7 +81,7 @@ class Trails:
         self._trails.pop(storage_id(tensor), None)
 
     def inherited(self, inputs: list[torch.Tensor], scalars: list[Any], site: Site) -> list[tuple[Trail, bool]]:
-        """For each non-finite input, its trail and whether it holds a NaN. Call it before an in-place op."""
+        """The trail of each non-finite input, and whether it holds a NaN. Call it before an in-place op."""
         found = [(DELIBERATE, math.isnan(x)) for x in scalars if isinstance(x, float) and not math.isfinite(x)]
         for tensor in inputs:
             if not is_finite(tensor):

@@ -29,7 +29,7 @@ class SampleInquiry:
     def __init__(
         self,
         found: Diagnosis,
-        player: Player[Trial],
+        player: Player,
         batches: TrialBatches,
         try_batch: Callable[[Callable[[], Any], str], Outcome],
     ) -> None:
@@ -70,7 +70,7 @@ class SampleInquiry:
             sample.token = tokens.describe(field[sample.row], operand, is_text)
 
     def _find_bad_files(self, bad_rows: list[int]) -> Inquiry:
-        """Only for a value that was stored that way: else any other file may pass by luck."""
+        """Finds each sample's bad file. Only for a stored value: else any other file may pass by luck."""
         batches, indices = self._batches, self._batches.indices or []
         good = next((index for row, index in enumerate(indices) if row not in bad_rows), None)
 

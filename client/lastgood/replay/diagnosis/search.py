@@ -38,7 +38,7 @@ def _ask(test: Test, rows: Sequence[int]) -> Generator[Any, Any, bool]:
 
 
 def _find_one(test: Test, rows: list[int], cleared: set[int], seen_to_fail: bool) -> Generator[Any, Any, int]:
-    """Halve a failing set. Where the first half passes, the second is taken to fail until the last row is tried."""
+    """Halves a failing set. Where the first half passes, the second is taken to fail until the last row is tried."""
     while len(rows) > 1:
         first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
         seen_to_fail = yield from _ask(test, first)
@@ -51,7 +51,7 @@ def _find_one(test: Test, rows: list[int], cleared: set[int], seen_to_fail: bool
 
 
 def find_bad_rows(size: int, test: Test, bad: BadRows) -> Generator[Any, Any, None]:
-    """For a batch that fails whole and passes with no row left in. `bad` is filled in as the search goes."""
+    """Fills in `bad` as it searches a batch that fails whole, and passes with no row left in."""
     cleared: set[int] = set()
     try:
         while True:

@@ -42,7 +42,7 @@ def _noting_read(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def note_files_of_ids() -> None:
     Patch("numpy:memmap.__new__", _noting_map, "finds files of token ids").apply()
-    Patch("numpy:fromfile", _noting_read, "finds files of token ids").apply()
+    Patch("numpy:fromfile", _noting_read, "finds files of token ids").apply_everywhere()
 
 
 def _offset_in(path: str, ids: numpy.ndarray[Any, Any], deadline: float) -> int | None:
@@ -61,7 +61,7 @@ def _offset_in(path: str, ids: numpy.ndarray[Any, Any], deadline: float) -> int 
 
 
 def describe(sequence: torch.Tensor, operand: BadOperand, is_text: bool) -> Token | None:
-    """`is_text` if the ids are a tokenizer's."""
+    """Describes the first bad id of a sequence. `is_text` if the ids are a tokenizer's."""
     if sequence.dim() != 1 or len(sequence) <= 2 or sequence.is_floating_point():
         return None
     ids = sequence.tolist()

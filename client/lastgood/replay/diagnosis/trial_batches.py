@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lastgood.batches import datasets, refetch, rows
-from lastgood.batches.sources import keeps_order, length_of
+from lastgood.batches.datasets import length_of
 from lastgood.batches.structure import take_apart
 from lastgood.records.recording import RecordedBatch
 from lastgood.replay.runtime.recorded import Recorded
@@ -39,7 +39,7 @@ class TrialBatches:
         if self.indices is not None and loader is not None:
             if entry.listing:
                 self.is_same_listing = entry.listing == datasets.listing(loader.dataset)
-            if self._is_batched and loader.batch_sampler is None:
+            if self._is_batched and not loader.is_batched:
                 self._order_by_row(self.indices)
             else:
                 self._fetch_again(self.indices)
@@ -52,10 +52,10 @@ class TrialBatches:
         return len(batch) if listed and isinstance(batch[0], dict | tuple) else rows.row_count(batch) or 1
 
     def part_of(self, good: RecordedBatch, first: int) -> Any:
-        """As many of a good batch's samples as this batch has."""
+        """A part of a good batch, with as many samples as this batch has."""
         indices, part = self._recorded.header(good).indices, slice(first, first + self.size)
         if isinstance(indices, list) and self.fetched:
-            return refetch.batch_of(self.loader, indices[part], self._recorded.rng(good.built_rng))
+            return self.loader.fetch(indices[part], self._recorded.rng(good.built_rng))
         return rows.cut(self._load(good), self.size_of(good), part)
 
     def whole(self) -> Any:
@@ -80,7 +80,7 @@ class TrialBatches:
             self.note = f"fetching the samples again raised {type(error).__name__}, so trials used the recorded rows"
             return
         self.fetched = samples if len(samples) == self.size else None
-        if self.fetched and self.size > 1 and not keeps_order(self.loader):
+        if self.fetched and self.size > 1 and not self.loader.keeps_order:
             self.moved = self._moves(self.collate, self.fetched)
         if self.is_exact:
             self.samples = samples
@@ -97,9 +97,9 @@ class TrialBatches:
         return {position: row for position, row in found.items() if row != position}
 
     def _order_by_row(self, indices: list[int]) -> None:
-        """For a dataset that builds whole batches. It may sort their indices first, as one over HDF5 must."""
+        """Puts the indices in the rows' order. A dataset that builds whole batches may sort them, as for HDF5."""
         with contextlib.suppress(Exception):  # the user's dataset decides what is raised
-            moved = self._moves(lambda some: refetch.batch_of(self.loader, some), indices)
+            moved = self._moves(lambda some: self.loader.fetch(some), indices)
             by_row = {moved.get(position, position): index for position, index in enumerate(indices)}
             self.indices = [by_row[row] for row in sorted(by_row)] if len(by_row) == self.size else None
 
@@ -116,7 +116,7 @@ class TrialBatches:
 
     @property
     def only_resembles_recording(self) -> bool:
-        """For a batch whose rows are not its samples, and whose dataset draws from a generator of its own."""
+        """Whether a new fetch is merely like the recorded one, as when the dataset has a generator of its own."""
         if self.fetched is None or self.is_exact or self.is_same_listing is False:
             return False
         if self._has_only_rows() and not self.moved:

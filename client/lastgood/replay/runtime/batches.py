@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from lastgood.batches import datasets, refetch, rows
+from lastgood.batches import datasets, rows
+from lastgood.batches.loaders import Loader
 from lastgood.batches.structure import take_apart
 from lastgood.errors import LastgoodError
-from lastgood.intercept.events import Start
 from lastgood.records.batches import Indices
 from lastgood.records.recording import RecordedBatch
 from lastgood.redaction.redactor import FILLER
@@ -39,8 +39,8 @@ class Batches:
         indices = self._recorded.header(batch).indices
         return len(indices) if isinstance(indices, list) else 1
 
-    def indices_of(self, batch: RecordedBatch, loader: Any) -> Indices:
-        """Only if they still stand for the job's samples."""
+    def indices_of(self, batch: RecordedBatch, loader: Loader) -> Indices:
+        """A batch's indices, if they still stand for the job's samples."""
         try:
             indices = self._recorded.header(batch).indices
         except (UnusableBatchError, LastgoodError) as error:
@@ -49,11 +49,11 @@ class Batches:
             self._give_up(_OTHER_DATASET)
         return indices
 
-    def build(self, batch: RecordedBatch, loader: Any, start: Start) -> Any:
-        """For a batch that the job's loader could not build. What the loader raises now goes to the caller."""
+    def build(self, batch: RecordedBatch, loader: Loader) -> Any:
+        """Builds a batch that the job's loader could not. What the loader raises now goes to the caller."""
         if (indices := self.indices_of(batch, loader)) is not None:
-            return refetch.batch_of(loader, indices, self._recorded.rng(batch.built_rng))
-        deadline, batches = time.monotonic() + _STREAM_SECONDS, start()
+            return loader.fetch(indices, self._recorded.rng(batch.built_rng))
+        deadline, batches = time.monotonic() + _STREAM_SECONDS, loader.start()
         try:
             for _ in range(batch.position):
                 next(batches)
@@ -65,13 +65,13 @@ class Batches:
             return built
         self._give_up(f"the stream ends before its batch {batch.position + 1}")
 
-    def _unmasked(self, batch: RecordedBatch, loader: Any, recorded: Any) -> Any:
+    def _unmasked(self, batch: RecordedBatch, loader: Loader | None, recorded: Any) -> Any:
         """The recorded tensors, with the dataset's own text where it differs only in what was hidden as a secret."""
         header = self._recorded.header(batch)
         if not header.masked or loader is None or header.indices is None:
             return recorded
         try:
-            fetched = refetch.batch_of(loader, header.indices, self._recorded.rng(batch.built_rng))
+            fetched = loader.fetch(header.indices, self._recorded.rng(batch.built_rng))
         except Exception:  # the user's dataset decides what is raised
             return recorded
         hidden, real = repr(header.structure), repr(take_apart(fetched).tree)
@@ -81,13 +81,15 @@ class Batches:
             leaves = self._recorded.leaves(batch)
         return rows.rebuild(fetched, lambda path, _: leaves.get(path, rows.KEEP))
 
-    def load(self, batch: RecordedBatch, loader: Any, start: Start | None, fetch_again: bool = False) -> Any:
+    def load(self, batch: RecordedBatch, loader: Loader | None, fetch_again: bool = False, live: Any = None) -> Any:
+        """Loads a recorded batch. Without a loader, what the bundle lacks comes from the script's `live` batch."""
+
         def from_loader() -> Any:
             if loader is not None and (indices := self.indices_of(batch, loader)) is not None:
-                return refetch.batch_of(loader, indices, self._recorded.rng(batch.built_rng))
-            if fetch_again or start is None:
+                return loader.fetch(indices, self._recorded.rng(batch.built_rng))
+            if fetch_again or (loader is None and live is None):
                 raise UnusableBatchError("the batch has no sampler indices, so it cannot be fetched again")
-            return next(start())
+            return next(loader.start()) if loader else live
 
         try:
             if fetch_again:

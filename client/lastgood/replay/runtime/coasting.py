@@ -16,7 +16,7 @@ def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> 
 
 
 class Coasting:
-    """While it is on, a module answers inputs of one shape with what it gave for the first of them."""
+    """Skips a model's work. While it is on, a module answers inputs of one shape as it did the first of them."""
 
     def __init__(self, models: Models, is_on: Callable[[], bool]) -> None:
         self._models, self._is_on = models, is_on

@@ -12,15 +12,16 @@ from lastgood.records.recording import RecordedStep
 from lastgood.records.replays import ConfirmPlan, ConfirmResult
 from lastgood.replay import verdict
 from lastgood.replay.runtime import state
-from lastgood.replay.runtime.player import Delivery, Player
+from lastgood.replay.runtime.feeder import Delivery
+from lastgood.replay.runtime.player import Player
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.steps.errors import is_plain
-from lastgood.steps.tracker import Step
+from lastgood.steps.observer import Step
 
 _LOSS_TOLERANCE = 1e-3
 
 
-class Confirm(Player[None]):
+class Confirm(Player):
     plan: ConfirmPlan
     result: ConfirmResult
 
@@ -29,13 +30,13 @@ class Confirm(Player[None]):
         self._takes_groups = self._made_by_optimizer = False
         self._by_design: dict[int, tuple[int, int]] | None = None  # the non-finite weights of the first recorded step
 
-    def step_began(self, step: Step[Delivery[None]], inputs: object) -> None:
+    def step_began(self, step: Step, inputs: object) -> None:
         super().step_began(step, inputs)
         if self.reruns and self._by_design is None:
             self._by_design = state.count_non_finite(state.all_tensors(self.models))
         if self.plan.holds_weights:
             state.hold_weights(self.models)
-        self._takes_groups |= step.pass_.held and bool(self.binder.of_pass(step.pass_))
+        self._takes_groups |= step.pass_.held and bool(self.tracker.binder.of_pass(step.pass_))
         if self.current.step and not self.reruns:
             self.progress(f"replaying step {self.current.step.step}")
             self.result.running = self.current.step.step
@@ -44,7 +45,7 @@ class Confirm(Player[None]):
             self.progress(f"rerunning from the start, at step {step.number}" if self.reruns else "reaching the step")
             self.save()
 
-    def step_passed(self, delivery: Delivery[None], step: RecordedStep) -> None:
+    def step_passed(self, delivery: Delivery, step: RecordedStep) -> None:
         self.result.running = None
         if not (step.good or delivery.non_finite):
             self._note_stand_ins()
@@ -90,7 +91,7 @@ class Confirm(Player[None]):
     def _is_spoiled(self) -> bool:
         return bool(state.newly_non_finite(state.all_tensors(self.models), self._by_design or {}))
 
-    def _was_good(self, step: RecordedStep, delivery: Delivery[None]) -> bool:
+    def _was_good(self, step: RecordedStep, delivery: Delivery) -> bool:
         """A step whose gradient overflowed under GradScaler is recorded as good, even where that is the fault."""
         return step.good and not (self.plan.counts_overflow and delivery.non_finite == NonFinite.GRADIENT)
 
@@ -104,7 +105,7 @@ class Confirm(Player[None]):
         is_of_integers = self.plan.family in (Family.CLASS_TARGET, Family.INDEX_RANGE)
         return self.shards.is_before(step.step) or (is_of_integers and self.shards.lacks is not None)
 
-    def _note_non_finite(self, delivery: Delivery[None]) -> None:
+    def _note_non_finite(self, delivery: Delivery) -> None:
         """A NaN in a step that the job finished well is the replay's own, unless the optimizer made it afterwards."""
         result, step, what = self.result, delivery.step, delivery.non_finite
         if step is None or (step.good and self._is_work_of_stand_ins(step)):
@@ -118,11 +119,11 @@ class Confirm(Player[None]):
             result.non_finite_step, self._made_by_optimizer = step.step, what == NonFinite.WEIGHTS
 
     def _is_for_want_of_network(self, error: ErrorReport) -> bool:
-        """A failed download can look just like the job's own error. A lost upload can only explain another one."""
+        """Whether a missing network may explain the error. A lost upload can only explain one unlike the job's."""
         is_like_jobs = self.plan.error is not None and self.plan.error.type == error.type
         return is_plain(error) and bool(self.network.downloads() if is_like_jobs else self.network.connections())
 
-    def script_failed(self, delivery: Delivery[None], error: ErrorReport) -> NoReturn:
+    def script_failed(self, delivery: Delivery, error: ErrorReport) -> NoReturn:
         if self._is_for_want_of_network(error):
             self._note_non_finite(delivery)
             self.finish(error=error)

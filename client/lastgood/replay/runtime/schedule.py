@@ -26,7 +26,7 @@ class Schedule:
         self._queue = [DueBatch(step, batch) for step in self.steps for batch in step.batches]
 
     def recorded_key(self, key: str, kind: SourceKind, ordinal: int) -> str | None:
-        """A fix may change a loader's length or batch size; then its dataset's type and its place identify it."""
+        """The recorded source that a loader stands for. If a fix changed its size, its type and place identify it."""
         if key not in self._aliases:
             like = (
                 other
@@ -45,8 +45,8 @@ class Schedule:
 
     @property
     def runs_full_passes(self) -> bool:
-        """Once passes no longer count toward the recorded ones, only steps can bring the script further."""
-        return self._overshot or self.method in (Method.FULL, Method.BY_STEPS)
+        """Whether passes run to their end, since only steps can bring the script further."""
+        return self._overshot or self.method == Method.BY_STEPS
 
     def is_early(self, due: DueBatch, fetched: int) -> bool:
         """Whether the job had fetched more batches than that in the pass, before this one."""

@@ -58,7 +58,7 @@ class ShardLoader:
 
     @functools.cached_property
     def _files(self) -> dict[int, _RankFile]:
-        """Of all the ranks that are needed, as one update left them, or of none."""
+        """The shard files of all the ranks that are needed, as one update left them, or else none."""
         needed = self._wanted.needed if self._wanted and dist.get_world_size() > max(self._wanted.needed) else []
         paths = {rank: shard_files.locate(self._recorded.bundle, self._folder, rank) for rank in needed}
         try:
@@ -75,7 +75,7 @@ class ShardLoader:
         return bool(self._wanted and step >= self._wanted.first_step and dist.is_initialized() and self._files)
 
     def is_before(self, step: int) -> bool:
-        """The job's weights are known for a later step only, so what this one does shows little."""
+        """Whether the job's weights are known only for a later step, so that this one shows little."""
         return bool(self._wanted and step < self._wanted.first_step and self.covers(self._wanted.first_step))
 
     def model_seen(self) -> None:
@@ -92,7 +92,7 @@ class ShardLoader:
             shard.drop_gathered()
 
     def restore(self, step: int, load_whole: Callable[[list[tuple[WeightEntry, torch.Tensor]]], None]) -> None:
-        """Later steps go on from there, as the job did. This rank's shard alone is trained."""
+        """Restores the shards. Later steps go on from there, as the job did, but train this rank's shard alone."""
         if self.covers(step) and not self._is_on:
             self._is_on = True
             self._place()
@@ -101,7 +101,7 @@ class ShardLoader:
             state.forget_non_finite_moments(self._models)
 
     def use_recorded(self, is_wanted: bool) -> None:
-        """Or else the start-up weights, for the peers' shards."""
+        """Chooses between the recorded and the start-up weights, for the peers' shards."""
         gathers.recorded = self._placed if is_wanted else {}
 
     def _place(self) -> None:
@@ -132,7 +132,10 @@ class ShardLoader:
 
     @property
     def startup(self) -> Startup:
-        """After a step with the start-up weights. One untrained shard is as good as another; a trained one is not."""
+        """What the last step had for start-up weights.
+
+        Any untrained shard will do for another; a trained one will not.
+        """
         is_repeated = gathers.has_repeated or (self._recorded.recording.sharded and not self._shards)
         if traffic.lacks_startup_weights or (is_repeated and traffic.has_loaded_checkpoint):
             return "unsound"

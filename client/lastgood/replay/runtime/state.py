@@ -15,7 +15,7 @@ from lastgood.tensors.torch_private import local_part
 
 
 def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    """Through `.data`, so that a graph which spans several steps does not see a changed version."""
+    """Writes a value through `.data`, so that a graph which spans several steps sees no changed version."""
     target = local_part(tensor)
     if target is not None and target.shape == value.shape:
         with torch.inference_mode(target.is_inference()), torch.no_grad():
@@ -23,7 +23,7 @@ def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _is_spoiled(value: torch.Tensor, live: torch.Tensor) -> bool:
-    """Such weights are the fault's effect, and would make any batch fail. A -inf that the script set itself is not."""
+    """Whether recorded weights are the fault's effect. A -inf that the script set itself is not."""
     if is_finite(value) or (own := local_part(live)) is None:
         return False
     return own.shape != value.shape or any_is(lambda new, old: ~new.isfinite() & old.cpu().isfinite(), value, own)
@@ -78,14 +78,14 @@ def all_tensors(models: Models) -> list[torch.Tensor]:
     return [*models.trained(), *(weight.tensor for weight in models.weights())]
 
 
-class SavedState:
-    """Weights as they were when each was first added, on the host."""
+class StateCopy:
+    """A copy on the host of weights, as they were when each was first added."""
 
     def __init__(self) -> None:
         self._values: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._optimizers: list[tuple[torch.optim.Optimizer, dict[Any, Any]]] = []
 
-    def add_new(self, models: Models) -> "SavedState":
+    def add_new(self, models: Models) -> "StateCopy":
         self.add(all_tensors(models))
         return self
 
@@ -94,13 +94,13 @@ class SavedState:
             if id(tensor) not in self._values and (local := local_part(tensor)) is not None and not local.is_meta:
                 self._values[id(tensor)] = tensor, local.detach().to("cpu", copy=True)
 
-    def add_optimizers(self, models: Models) -> "SavedState":
+    def add_optimizers(self, models: Models) -> "StateCopy":
         self._optimizers = [(optimizer, _copy_state(optimizer.state)) for optimizer in models.optimizers().values()]
         for _, state in self._optimizers:
             self.add(_tensors_of(state))
         return self
 
-    def differs_from(self, other: "SavedState") -> bool:
+    def differs_from(self, other: "StateCopy") -> bool:
         shared = self._values.keys() & other._values.keys()
         return not all(torch.equal(self._values[key][1], other._values[key][1]) for key in shared)
 
@@ -117,7 +117,7 @@ def _tensors_of(state: dict[Any, Any]) -> list[torch.Tensor]:
 
 
 def _copy_state(state: dict[Any, Any]) -> dict[Any, Any]:
-    """The tensors are shared, and restored in place: a DTensor cannot be copied while dispatch is off."""
+    """Copies an optimizer's state, but shares its tensors: a DTensor cannot be copied while dispatch is off."""
     shared: dict[int, Any] = {id(tensor): tensor for tensor in _tensors_of(state)}
     with torch.inference_mode(False):
         return {parameter: copy.deepcopy(values, shared) for parameter, values in state.items()}
@@ -129,7 +129,7 @@ def clear_gradients(models: Models) -> None:
 
 
 def forget_non_finite_moments(models: Models) -> None:
-    """Steps on other weights than the job's may have left them in an optimizer."""
+    """Zeroes the non-finite moments that steps on other weights than the job's may have left."""
     for optimizer in models.optimizers().values():
         for tensor in non_finite(_tensors_of(optimizer.state)):
             assign(tensor, tensor.new_zeros(()).expand_as(tensor))
@@ -147,6 +147,6 @@ def count_non_finite(tensors: list[torch.Tensor]) -> dict[int, tuple[int, int]]:
 
 
 def newly_non_finite(tensors: list[torch.Tensor], before: dict[int, tuple[int, int]]) -> list[torch.Tensor]:
-    """A weight may hold -inf by design, as a CRF's forbidden transitions do."""
+    """The tensors with more non-finite values than before. Some hold -inf by design, as a CRF's transitions do."""
     now = count_non_finite(tensors)
     return non_finite([tensor for tensor in tensors if now.get(id(tensor), (0, 0)) > before.get(id(tensor), (0, 0))])

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset
 
 from lastgood.batches import refetch, rows
-from lastgood.batches.sources import length_of
-from lastgood.intercept.fetching import real_iterator
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
 from lastgood.records.scans import FailingSample
 from lastgood.tensors import rng
 
@@ -44,25 +44,14 @@ def _loads(dataset: Any, index: int) -> bool:
     return True
 
 
-def is_stream(loader: Any) -> bool:
-    """Also a dataset that takes no plain index, but names or pairs. Only its own sampler knows those."""
-    size = 0 if isinstance(loader.dataset, IterableDataset) else length_of(loader.dataset) or 0
+def is_stream(loader: Loader) -> bool:
+    """Whether a dataset has no plain indices. Names or pairs are known only to its own sampler."""
+    size = (length_of(loader.dataset) or 0) if loader.has_indices else 0
     return not any(_loads(loader.dataset, index) for index in range(0, size, -(-size // _PROBES) or 1))
 
 
-def collate(loader: Any, samples: list[Any]) -> Any:
-    return loader.collate_fn(samples if loader.batch_sampler is not None else samples[0])
-
-
-def batch_size(loader: Any) -> int:
-    if loader.batch_sampler is None:
-        return 1
-    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or _USUAL_SIZE
-
-
-def _may_group(loader: Any) -> bool:
-    sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)  # inside Accelerate's
-    return sampler is not None and type(sampler) is not BatchSampler
+def batch_size(loader: Loader) -> int:
+    return loader.usual_size or _USUAL_SIZE
 
 
 def _describe(error: Exception) -> str:
@@ -70,7 +59,7 @@ def _describe(error: Exception) -> str:
 
 
 class Chunks(Dataset[Chunk]):
-    def __init__(self, loader: Any, inspect: Inspect | None, good: list[Any] | None = None) -> None:
+    def __init__(self, loader: Loader, inspect: Inspect | None, good: list[Any] | None = None) -> None:
         self._loader, self._inspect, self._size, self._good = loader, inspect, batch_size(loader), good or []
 
     def __len__(self) -> int:
@@ -91,11 +80,11 @@ class Chunks(Dataset[Chunk]):
         return samples
 
     def _drop_odd_ones(self, chunk: Chunk, samples: list[Any], error: Exception) -> list[Any]:
-        """Keep the samples that collate with a good one, or else the largest set that do with one another."""
+        """Keeps the samples that collate with a good one, or else the largest set that do with one another."""
 
         def fits(pair: list[Any]) -> bool:
             try:
-                collate(self._loader, refetch.copies(pair))
+                self._loader.collate(refetch.copies(pair))
             except Exception:
                 return False
             return True
@@ -104,7 +93,7 @@ class Chunks(Dataset[Chunk]):
         kept = max(([row for row, other in enumerate(samples) if fits([first, other])] for first in models), key=len)
         kept = kept if fits([samples[row] for row in kept]) else []
         for row, index in enumerate(chunk.positions):
-            if row not in kept and _may_group(self._loader) and fits([samples[row]] * 2):
+            if row not in kept and self._loader.may_group and fits([samples[row]] * 2):
                 chunk.apart[index] = samples[row]
             elif row not in kept:
                 chunk.unloadable[index] = _describe(error)
@@ -119,16 +108,16 @@ class Chunks(Dataset[Chunk]):
         chunk.states = None if chunk.unloadable or rng.read() == before else before
         try:
             if self._good and self._size > 1:  # a chunk of odd ones alone would pass
-                collate(self._loader, refetch.copies([self._good[0], *samples[: self._size - 1]]))
-            chunk.batch = collate(self._loader, samples) if samples else None
+                self._loader.collate(refetch.copies([self._good[0], *samples[: self._size - 1]]))
+            chunk.batch = self._loader.collate(samples) if samples else None
         except Exception as error:
             samples = self._drop_odd_ones(chunk, samples, error)
-            chunk.batch = collate(self._loader, samples) if samples else None
+            chunk.batch = self._loader.collate(samples) if samples else None
         chunk.samples = samples
         if self._inspect:  # in the worker, so that no tensor has to travel
             chunk.failing = self._inspect(chunk) if samples else []
             for index, sample in chunk.apart.items():
-                chunk.failing += self._inspect(Chunk([index], collate(self._loader, [sample]), [sample]))
+                chunk.failing += self._inspect(Chunk([index], self._loader.collate([sample]), [sample]))
             chunk.batch, chunk.samples, chunk.states, chunk.apart = None, None, None, dict.fromkeys(chunk.apart)
         return chunk
 
@@ -138,9 +127,9 @@ def _same(chunk: Any) -> Any:
 
 
 def read(
-    loader: Any, draw: int, first: int = 0, inspect: Inspect | None = None, good: list[Any] | None = None
+    loader: Loader, draw: int, first: int = 0, inspect: Inspect | None = None, good: list[Any] | None = None
 ) -> Iterator[Chunk]:
-    """Each draw has its own random numbers. With `inspect`, its answer comes in place of the batch."""
+    """Reads a loader's chunks. Each draw has its own random numbers. `inspect` answers in place of a batch."""
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(draw)
     if is_stream(loader):
@@ -148,16 +137,18 @@ def read(
         return
     chunks = Chunks(loader, inspect, good)
     numbers = range(first, len(chunks))
-    if inspect and 0 < 4 * loader.num_workers < len(chunks):
-        workers = {"num_workers": loader.num_workers, "worker_init_fn": loader.worker_init_fn}
+    if inspect and 0 < 4 * loader.workers < len(chunks):
+        workers: dict[str, Any] = {"num_workers": loader.workers, "worker_init_fn": loader.worker_init_fn}
         forked = DataLoader(chunks, None, sampler=numbers, collate_fn=_same, multiprocessing_context="fork", **workers)
-        yield from real_iterator(forked)
+        with refetch.as_in_loader():  # so that it is not taken for one of the script's
+            unseen = iter(forked)
+        yield from unseen
     else:
         yield from (chunks[number] for number in numbers)
 
 
-def _read_stream(loader: Any, first: int, inspect: Inspect | None) -> Iterator[Chunk]:
-    batches, position, number = real_iterator(loader), 0, 0
+def _read_stream(loader: Loader, first: int, inspect: Inspect | None) -> Iterator[Chunk]:
+    batches, position, number = loader.start(), 0, 0
     while True:
         try:
             batch = next(batches)

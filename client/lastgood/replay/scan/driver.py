@@ -50,16 +50,16 @@ def scan(launcher: Launcher, plan: ScanPlan) -> ScanReport:
     plan, result = replace(plan, limits=list(launcher.settings.limits)), ScanResult()
     deadline = time.monotonic() + limit
     while True:
-        plan.resume = ScanResult(loaders=result.loaders)
+        plan = replace(plan, resume=ScanResult(loaders=result.loaders))
         result = launcher.run(plan, plan.resume, max(0.1, deadline - time.monotonic()))
         if result.ended_by != "exit" or result.problem:
             break
         if not result.started and not plan.sees_checkpoints and launcher.hidden_files():
-            plan.sees_checkpoints = True
+            plan = replace(plan, sees_checkpoints=True)
         elif result.done and result.unseen and not plan.full_passes:
-            plan.full_passes = True  # validation may come every so many steps, not after each pass
-        elif not result.loaders and plan.bundle and plan.method != Method.FULL and result.started:
-            plan.method = Method.FULL
+            plan = replace(plan, full_passes=True)  # validation may come every so many steps, not after each pass
+        elif not result.loaders and plan.bundle and plan.method != Method.DIRECT and result.started:
+            plan = replace(plan, method=Method.DIRECT)
         elif result.done or to_json(result.loaders) == to_json(plan.resume.loaders):  # as JSON, NaN equals itself
             break
     if result.done:

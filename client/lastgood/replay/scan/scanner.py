@@ -12,13 +12,15 @@ from typing import Any, NoReturn
 import torch
 
 from lastgood.batches import datasets, naming, refetch
-from lastgood.batches.sources import Pass, length_of, loader_key
+from lastgood.batches.datasets import length_of
+from lastgood.batches.loaders import Loader
+from lastgood.batches.sources import Pass
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
 from lastgood.guards.handlers import is_caught
 from lastgood.guards.learning import LEARNING_STEPS, FollowedBatch, Learning
 from lastgood.guards.preconditions import Violation
-from lastgood.intercept import events
+from lastgood.intercept.loaders.torch_data import TorchLoader
 from lastgood.intercept.patch import Patch
 from lastgood.records.captures import ErrorReport
 from lastgood.records.conclusions import Failure, FirstNonFinite
@@ -26,11 +28,12 @@ from lastgood.records.kinds import NonFinite, Phase
 from lastgood.records.places import Site
 from lastgood.records.recording import RecordedBatch, RecordedStep
 from lastgood.records.replays import ScanPlan, ScanResult
-from lastgood.records.scans import Fault, LoaderScan
+from lastgood.records.scans import BatchFault, LoaderScan
 from lastgood.replay.diagnosis import batch_facts
 from lastgood.replay.diagnosis.guard import Guard, OpCall
 from lastgood.replay.runtime import state
-from lastgood.replay.runtime.player import Delivery, Player, Supply
+from lastgood.replay.runtime.feeder import Delivery, Supply
+from lastgood.replay.runtime.player import Player
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.runtime.schedule import DueBatch
 from lastgood.replay.scan import chunks
@@ -53,7 +56,7 @@ class BatchTest:
     passes: int = 0  # a script may reach the failing op only once in several steps
     done: bool = False
     saw_loss: bool = False
-    fault: Fault | None = None
+    fault: BatchFault | None = None
 
 
 @dataclass
@@ -63,7 +66,7 @@ class _Idling:
     passes: int = 0
 
 
-class Scanner(Player[BatchTest]):
+class Scanner(Player):
     plan: ScanPlan
     result: ScanResult
 
@@ -73,7 +76,6 @@ class Scanner(Player[BatchTest]):
         self.guard.follows_non_finite, self.guard.on_checked = False, self._checked
         self._learning = Learning()
         self._followed: weakref.WeakKeyDictionary[object, FollowedBatch | None] = weakref.WeakKeyDictionary()
-        self._declared = limits.declared_in(plan.limits)
         self._failing = self.wanted[-1] if self.wanted else None
         batches = self._failing.batches if self._failing else []
         self._entry = min(batches, key=lambda one: (not one.unbuilt, one.source != plan.source), default=None)
@@ -81,7 +83,7 @@ class Scanner(Player[BatchTest]):
         self._tests: dict[str, BatchTest] = {}
         self._good: dict[str, Callable[[], Any]] = {}
         self._operands: dict[str, dict[str, set[int]]] = {}  # per source and checked op, its operands' fingerprints
-        self._saved: state.SavedState | None = None
+        self._saved: state.StateCopy | None = None
         self._built: weakref.WeakSet[Any] = weakref.WeakSet()
         self._idle = _Idling()
         self._shown = 0.0
@@ -97,19 +99,21 @@ class Scanner(Player[BatchTest]):
 
     # Supplying batches
 
-    def take_over(self, due: DueBatch, loader: Any, start: events.Start) -> Supply[BatchTest] | None:
+    def take_over(self, due: DueBatch, loader: Loader) -> Supply | None:
         is_time = due.step is self._failing and due.batch is self._entry
         return self._test_batches(due.batch.source, loader) if is_time else None
 
-    def supply(self, loader: Any, pass_: Pass, start: events.Start) -> Supply[BatchTest]:
+    def supply(self, loader: Loader, pass_: Pass) -> Supply:
         if self._failing:
-            yield from super().supply(loader, pass_, start)
+            yield from super().supply(loader, pass_)
             # A loader that is zipped with the scanned one must last as long.
             beside = [
-                one for one in self._failing.batches if one.source == self.key_of(pass_) and one is not self._entry
+                one
+                for one in self._failing.batches
+                if one.source == self.feeder.key_of(pass_) and one is not self._entry
             ]
             while beside and self._tests:
-                yield self.batches.load(self.batches.good(beside[0].source) or beside[0], loader, start), Delivery()
+                yield self.batches.load(self.batches.good(beside[0].source) or beside[0], loader), Delivery()
             return
         key = pass_.source.key
         yield from self._test_batches(key, loader)
@@ -117,20 +121,20 @@ class Scanner(Player[BatchTest]):
         unseen = self._unseen()
         if not unseen and self._idle.passes > _IDLE_PASSES_WHEN_ALL_SEEN:
             self._end()
-        for count in itertools.count() if pass_.endless_epoch else range(length_of(loader) or _IDLE_STEPS):
+        for count in itertools.count() if pass_.endless_epoch else range(loader.length or _IDLE_STEPS):
             self._idle.steps += 1
             if self._idle.steps > _IDLE_STEPS or time.monotonic() - self._idle.since > _IDLE_SECONDS:
                 self._end()
             if count and not (pass_.endless_epoch or (unseen and self.plan.full_passes)):
                 return
-            batch = self._good[key]() if key in self._good else next(start())
+            batch = self._good[key]() if key in self._good else next(loader.start())
             yield batch, Delivery(test=BatchTest(lambda: None, key, done=True))
 
     def _unseen(self) -> list[Any]:
         scanned = [loader.dataset for loader in self.loaders.values()]
         return [loader for loader in self._built if not any(loader.dataset is dataset for dataset in scanned)]
 
-    def _test_batches(self, key: str, loader: Any) -> Supply[BatchTest]:
+    def _test_batches(self, key: str, loader: Loader) -> Supply:
         self.loaders[key] = loader
         scan = self.result.loaders.setdefault(key, LoaderScan(loader=key))
         while not scan.done:
@@ -157,7 +161,7 @@ class Scanner(Player[BatchTest]):
         return self._tests[key]
 
     def _by_loading(self, entry: RecordedBatch, sweep: Sweep, scan: LoaderScan) -> None:
-        """For a batch that its loader could not build."""
+        """Scans by loading each sample, after a batch that its loader could not build."""
         good, dataset = self.batches.good(entry.source), sweep.loader.dataset
         is_same = good and good.listing == datasets.listing(dataset)
         indices = self.recorded.header(good).indices if good and is_same else None
@@ -168,11 +172,11 @@ class Scanner(Player[BatchTest]):
             )
         if not scan.samples and is_same:
             try:
-                self.batches.build(entry, sweep.loader, lambda: iter(()))
+                self.batches.build(entry, sweep.loader)
             except Exception:  # the user's dataset decides what is raised
                 scan.incomplete = f"the incident's samples still fail under the job's random draw; {_MORE_DRAWS}"
 
-    def _scan(self, key: str, loader: Any, scan: LoaderScan) -> BatchesToTry:
+    def _scan(self, key: str, loader: Loader, scan: LoaderScan) -> BatchesToTry:
         namer = naming.Namer(self.tracker.namers, self.plan.contents)
         is_stream = chunks.is_stream(loader)
         failing = FailingSamples(scan, loader.dataset, namer, is_stream, self._stop_if_download_failed)
@@ -208,12 +212,12 @@ class Scanner(Player[BatchTest]):
         if self.network.downloads():
             self.give_up("the dataset fetches its samples over the network")
 
-    def _recorded_batch(self, loader: Any, *, fetch_again: bool) -> Callable[[], Any]:
+    def _recorded_batch(self, loader: Loader, *, fetch_again: bool) -> Callable[[], Any]:
         assert self._entry
-        return functools.partial(self.batches.load, self._entry, loader, None, fetch_again)
+        return functools.partial(self.batches.load, self._entry, loader, fetch_again)
 
-    def _check_absence(self, entry: RecordedBatch, loader: Any, scan: LoaderScan) -> BatchesToTry:
-        """Finding nothing means that the dataset was mended only if the fault does not depend on the draw."""
+    def _check_absence(self, entry: RecordedBatch, loader: Loader, scan: LoaderScan) -> BatchesToTry:
+        """Checks a scan that found nothing. That shows a fix only if the fault does not depend on the draw."""
         if self.plan.refetch_fails is False:
             scan.incomplete = f"the incident's samples never failed when they were fetched again; {_MORE_DRAWS}"
         elif entry.listing == datasets.listing(loader.dataset) and self.recorded.header(entry).indices is not None:
@@ -235,7 +239,7 @@ class Scanner(Player[BatchTest]):
         self._learning.stop()
         return donor, tolerated
 
-    def _choose(self, key: str, loader: Any, tolerated: set[str]) -> tuple[list[limits.Limit], bool, bool]:
+    def _choose(self, key: str, loader: Loader, tolerated: set[str]) -> tuple[list[limits.Limit], bool, bool]:
         """The limits to check, whether to look for NaN, and whether steps are needed for what those do not cover."""
         learned = self._learning.of(key, None).limits
         if self._entry:  # only what the incident's own batch breaks can find its like
@@ -249,9 +253,10 @@ class Scanner(Player[BatchTest]):
             return same if covered else [], has_nan, self.plan.forward or not covered
         limited = {limit.why.rpartition(" at ")[2] for limit in learned}
         varying = {place for place, prints in self._operands.get(key, {}).items() if len(prints) > 1}
-        return [*self._declared, *learned], True, self.plan.forward or not learned or bool(varying - limited)
+        declared = limits.declared_by_script(self.tracker.limits, limits.declared_in(self.plan.limits))
+        return [*declared, *learned], True, self.plan.forward or not learned or bool(varying - limited)
 
-    def _show(self, loader: Any, draw: int, done: int, size: int | None) -> None:
+    def _show(self, loader: Loader, draw: int, done: int, size: int | None) -> None:
         if time.monotonic() - self._shown > 0.2:
             self._shown = time.monotonic()
             found = sum(sum(scan.counts.values()) for scan in self.result.loaders.values())
@@ -260,18 +265,13 @@ class Scanner(Player[BatchTest]):
 
     # Steps
 
-    def handle(self, event: events.Event) -> events.Opened | events.Replacement | None:
-        if isinstance(event, events.LimitDeclared):
-            self._declared.append(limits.declared(*event))
-        return super().handle(event)
-
     def restore(self, step: RecordedStep, test: BatchTest | None) -> None:
         if test is None or (self._failing and self._saved is None):
             super().restore(step, test)
         if test is not None:
             if self._failing:
                 self.restore_conditions(self._failing)  # the draws of its dropout, as in the incident
-            self._saved = (self._saved or state.SavedState().add_optimizers(self.models)).add_new(self.models)
+            self._saved = (self._saved or state.StateCopy().add_optimizers(self.models)).add_new(self.models)
             state.clear_gradients(self.models)
             state.hold_weights(self.models)  # every sample meets the same weights
 
@@ -297,7 +297,7 @@ class Scanner(Player[BatchTest]):
     def made_non_finite(self, first: FirstNonFinite) -> None:
         pass
 
-    def step_passed(self, delivery: Delivery[BatchTest], step: RecordedStep) -> None:
+    def step_passed(self, delivery: Delivery, step: RecordedStep) -> None:
         if followed := self._followed.get(delivery):
             self._learning.conclude(followed, None)
         if delivery.non_finite and self._saved:
@@ -313,33 +313,38 @@ class Scanner(Player[BatchTest]):
             if test.fault and scan.method and scan.place is None:  # the first such step is on the incident's batch
                 scan.place = _place(delivery.failure) if delivery.failure else ""
 
-    def _fault_of(self, delivery: Delivery[BatchTest]) -> Fault | None:
+    def _fault_of(self, delivery: Delivery) -> BatchFault | None:
         if (failure := delivery.failure) and (operand := failure.operand):
             cause = f"{operand.argument} is not {operand.allowed} ({failure.op} at {_place(failure)})"
-            return Fault(cause.replace("is not [", "is outside ["), operand.values)
+            return BatchFault(cause.replace("is not [", "is outside ["), operand.values)
         counts = delivery.non_finite in (NonFinite.LOSS, NonFinite.GRADIENT)
         is_wanted = not self._failing or self.plan.by_non_finite
-        return Fault(f"the {delivery.non_finite} is not finite", []) if counts and is_wanted else None
+        return BatchFault(f"the {delivery.non_finite} is not finite", []) if counts and is_wanted else None
 
     # Endings
 
     def _end(self, error: ErrorReport | None = None) -> NoReturn:
         scans = self.result.loaders
-        self.result.unseen = [] if self._failing else sorted(set(map(loader_key, self._unseen())) - set(scans))
+        self.result.unseen = (
+            [] if self._failing else sorted({TorchLoader(each).key for each in self._unseen()} - set(scans))
+        )
         self.finish(done=bool(scans) and all(scan.done for scan in scans.values()), error=error)
 
-    def script_failed(self, delivery: Delivery[BatchTest], error: ErrorReport) -> NoReturn:
+    def script_failed(self, delivery: Delivery, error: ErrorReport) -> NoReturn:
         test, place = delivery.test, (error.place and error.place.short) or ""
         is_sought = test and not test.done and error.type == self.plan.error_type and not error.in_loader
         if test and is_sought and (scan := self.result.loaders[test.source]).place in (None, place):
             scan.place, message = place, error.message.partition("\n")[0][:300]
-            test.done, test.fault = True, Fault(f"{error.type} at {place}", [], message if self.plan.contents else None)
+            test.done, test.fault = (
+                True,
+                BatchFault(f"{error.type} at {place}", [], message if self.plan.contents else None),
+            )
             self._next_test(test.source)
         self._end(error)
 
     def exiting(self) -> None:
-        if self.tracker.sources:  # a launcher imports torch too, and has nothing to say
-            self.tracker.end_step()
+        if self.tracker.sources.by_key:  # a launcher imports torch too, and has nothing to say
+            self.tracker.end_step("exit")
             self._end()
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from lastgood.batches import refetch, rows
 from lastgood.batches.copying import copy_of
-from lastgood.batches.sources import keeps_order
+from lastgood.batches.loaders import Loader
 from lastgood.batches.structure import take_apart
 from lastgood.guards.limits import Breach, Limit, screen
 from lastgood.guards.repair import rows_of
-from lastgood.records.scans import FailingSample, Fault
+from lastgood.records.scans import BatchFault, FailingSample
 from lastgood.replay.diagnosis import batch_facts, search
 from lastgood.replay.diagnosis.draws import Check, fails_again, fails_often, spoils_others
 from lastgood.replay.scan import chunks
@@ -23,12 +23,12 @@ _APART = "some samples do not collate with their neighbours, which the loader's 
 
 
 # Yields a way to make a batch, and is sent the fault of a step on it, or None.
-BatchesToTry = Generator[Callable[[], Any], Fault | None, Any]
+BatchesToTry = Generator[Callable[[], Any], BatchFault | None, Any]
 
 
 @dataclass
 class Sweep:
-    loader: Any
+    loader: Loader
     failing: FailingSamples
     draws: int
     progress: Callable[[int, int], None]  # the draw, and how many samples of it are done
@@ -41,7 +41,10 @@ class Sweep:
             self.failing.scan.incomplete = "the stream ended at a sample that cannot be loaded"
 
     def by_limits(self, limits: list[Limit], tolerated: set[str] | None, good: list[Any] | None = None) -> None:
-        """With `tolerated` None, NaN and inf are not looked for. Each sample must collate with those in `good`."""
+        """Checks each sample against limits.
+
+        With `tolerated` None, NaN is not looked for. All must collate with `good`.
+        """
         inspect = functools.partial(self._inspect, limits, tolerated)
         for draw in range(self.draws):
             for chunk in chunks.read(self.loader, draw, inspect=inspect, good=good):
@@ -68,7 +71,7 @@ class Sweep:
         whole = breaches(chunk.batch, size)
         if chunk.samples is None:
             return [sample(row, breach) for breach in whole for row in breach.rows or [0]]
-        suspects = (rows_of(whole) if keeps_order(self.loader) else []) or range(size if whole else 0)
+        suspects = (rows_of(whole) if self.loader.keeps_order else []) or range(size if whole else 0)
 
         def by_itself(other: Any) -> list[Breach]:
             return breaches(self._alone(other), 1)
@@ -86,14 +89,14 @@ class Sweep:
         return [sample(row, breach) for row, breach in found if chunk.positions[row] not in chunk.doubted]
 
     def _alone(self, sample: Any) -> Any:
-        """None for a sample that makes no batch by itself, as one that the collate function drops."""
+        """A batch of one sample. None if it makes none, as when the collate function drops it."""
         try:
-            return chunks.collate(self.loader, [sample])
+            return self.loader.collate([sample])
         except Exception:  # the user's collate function decides what is raised
             return None
 
     def _fields(self, chunk: Chunk, row: int) -> dict[str, str | bool | float]:
-        if chunk.samples is not None and not keeps_order(self.loader):
+        if chunk.samples is not None and not self.loader.keeps_order:
             return batch_facts.identifying_fields(self._alone(chunk.samples[row]), 0, 1, self.failing.may_quote)
         return batch_facts.identifying_fields(chunk.batch, row, len(chunk.positions), self.failing.may_quote)
 
@@ -141,13 +144,13 @@ class Sweep:
             fillers = (donor and donor.samples) or [chunk.samples[kept[0]]]
             full = max(size, chunks.batch_size(self.loader))
             mixed = [chunk.samples[row] if row in kept else fillers[row % len(fillers)] for row in range(full)]
-            return chunks.collate(self.loader, refetch.copies(mixed))
+            return self.loader.collate(refetch.copies(mixed))
         if left_out := [row for row in range(size) if row not in kept]:
             return rows.mix(chunk.batch, size, chunk.batch, dict.fromkeys(left_out, kept[0]))
         return copy_of(chunk.batch)
 
     def _search(self, chunk: Chunk, unknown: list[int], donor: Chunk | None, draw: int) -> BatchesToTry:
-        faults: dict[int, Fault] = {}
+        faults: dict[int, BatchFault] = {}
 
         def test(places: Sequence[int]) -> BatchesToTry:
             fault = yield from self._step_on(chunk, [unknown[at] for at in places], donor)
@@ -169,7 +172,7 @@ class Sweep:
                 continue
             if at not in faults:
                 yield from test([at])
-            fault, fields = faults.get(at) or Fault("it fails", []), self._fields(chunk, unknown[at])
+            fault, fields = faults.get(at) or BatchFault("it fails", []), self._fields(chunk, unknown[at])
             found.append(FailingSample(position=chunk.positions[unknown[at]], fields=fields, **vars(fault)))
         for sample in found:  # only now, so that a later process asks for the same steps
             self.failing.add(sample, draw)

@@ -76,7 +76,7 @@ def finished(result: list[torch.Tensor]) -> dist.Work:
 
 
 def make_every_group_with(make: Callable[[int, int], PythonGroup]) -> None:
-    """Use `make(rank, size)` whichever backend is asked for."""
+    """Uses `make(rank, size)` whichever backend is asked for."""
     dist.Backend.register_backend(BACKEND, lambda store, rank, size, timeout: make(rank, size), devices=["cpu", "cuda"])
     original = distributed_c10d._new_process_group_helper
     signature = inspect.signature(original)
@@ -99,6 +99,6 @@ def make_every_group_with(make: Callable[[int, int], PythonGroup]) -> None:
 
 
 def report_backend(group: Any, backend: str) -> None:
-    """Make `get_backend(group)` say `backend`."""
+    """Makes `get_backend(group)` say `backend`."""
     groups = distributed_c10d._world.pg_map
     groups[group] = (dist.Backend(backend), groups[group][1])

@@ -14,7 +14,7 @@ from lastgood.tensors.torch_private import storage_id
 
 
 class CopiesGroup(PythonGroup):
-    """Method names and arguments are torch's. Where a name changed between versions, both are here."""
+    """A process group whose peers are copies of this rank. Where torch has renamed a method, both names are here."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)
@@ -162,12 +162,12 @@ def _listed(tensors: Any) -> list[Tensor]:
 
 
 def _raw(tensor: Tensor) -> Tensor:
-    """Real collectives write behind autograd's back, without counting as an in-place change."""
+    """The tensor as a real collective sees it, whose writes autograd does not count as an in-place change."""
     return tensor.detach() if tensor.is_sparse else tensor.data
 
 
 def _fill(place: Tensor, tensor: Tensor) -> None:
-    """Repeat `tensor`, or cut it short, to fill `place`. The two may overlap."""
+    """Repeats `tensor`, or cuts it short, to fill `place`. The two may overlap."""
     if not (tensor.numel() and place.numel()):
         _raw(place).zero_()
         return

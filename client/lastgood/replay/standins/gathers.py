@@ -24,7 +24,7 @@ _FSDP1 = "torch.distributed.fsdp._flat_param:FlatParamHandle"
 
 @contextlib.contextmanager
 def _between_streams(device: torch.device) -> Iterator[None]:
-    """FSDP gathers on a stream of its own, and may read the result on yet another."""
+    """Waits before and after. FSDP gathers on a stream of its own, and may read the result on yet another."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     yield
@@ -33,7 +33,7 @@ def _between_streams(device: torch.device) -> Iterator[None]:
 
 
 class Gathers:
-    """Without recorded shards, it uses the script's own weights from before they were sharded, or else none."""
+    """Answers FSDP's gathers from recorded shards, or else from the script's weights before they were sharded."""
 
     def __init__(self) -> None:
         self.recorded: dict[int, Parts] = {}  # by the id of a shard's owner
@@ -51,7 +51,7 @@ class Gathers:
             Patch(target, wrap, "fills in the peers' shards", is_optional=True).apply()
 
     def check_startup(self, shards: list[Shard], rank: int) -> None:
-        """Before any update. A script that sets its weights after sharding them has changed the peers' too."""
+        """Checks the shards before any update. A script that sets them after sharding has changed the peers' too."""
         for shard in shards:
             if shard.owner not in self._checked and (rows := self._unsharded.get(shard.owner)) is not None:
                 own, kept = shard.values, rows[shard.ranks.index(rank)]
@@ -111,7 +111,7 @@ class Gathers:
         return gather
 
     def _fill(self, owner: Any, rows: Tensor, own: int, dtype: torch.dtype | None = None) -> None:
-        """A row may be the bytes of `dtype`. After resharding to fewer ranks, it holds several shards."""
+        """Fills in the peers' rows, which may be the bytes of `dtype`. After resharding a row holds several shards."""
         kept = self._unsharded.get(owner)
         parts = self.recorded.get(id(owner)) or (None if kept is None else kept.__getitem__)
         if parts is None:

@@ -116,7 +116,7 @@ def _answer(module: Any, name: str, stand_in: Callable[..., Any]) -> None:
 
 
 def _is_demanded() -> bool:
-    """True only for a line of the script that would otherwise refuse to go on."""
+    """Whether the caller is a line of the script that would refuse to go on without CUDA."""
     if torch.compiler.is_compiling() or frames.called_from("torch"):
         return False
     caller = frames.caller()
@@ -127,7 +127,7 @@ def _is_demanded() -> bool:
 
 
 def _map_mixed_precision() -> None:
-    """Left alone, both would switch themselves off, and an fp16 overflow would not happen again."""
+    """Maps autocast and GradScaler to the CPU. They would switch off, and an fp16 overflow would not recur."""
     init_autocast, init_scaler = torch.autocast.__init__, torch.amp.GradScaler.__init__
 
     @functools.wraps(init_autocast)
@@ -145,7 +145,7 @@ def _map_mixed_precision() -> None:
 
 
 def _map_sync_batch_norm() -> None:
-    """It has no CPU kernels, but among copies of one rank its statistics are the local ones."""
+    """Replaces SyncBatchNorm, which has no CPU kernels. Among copies of one rank its statistics are the local ones."""
     torch.nn.SyncBatchNorm.forward = torch.nn.BatchNorm1d.forward  # type: ignore[method-assign]
     torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda self, module: None  # type: ignore[method-assign]
 

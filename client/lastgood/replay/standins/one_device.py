@@ -74,7 +74,7 @@ def _map_device_ids(wrapper: Any, target: str) -> None:
 
 
 def _mapping_device_id(target: str, original: Callable[..., None]) -> Callable[..., None]:
-    """FSDP1 makes a device of the number inside torch, where constants must stay as they are."""
+    """Wraps FSDP1, which makes a device of a number inside torch, where constants must stay as they are."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)

@@ -9,7 +9,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 def pin(visible: str) -> None:
-    """Scripts set the variable themselves, before they import torch or after. CUDA reads it at its first use."""
+    """Keeps CUDA_VISIBLE_DEVICES fixed. Scripts set it themselves, and CUDA reads it at its first use."""
     os.environ[_VISIBLE] = visible
     usual: Any = type(os.environ)
 
@@ -29,7 +29,7 @@ def pin(visible: str) -> None:
 
 
 def mismatch(visible: str | None) -> str | None:
-    """A library may have started CUDA before torch was imported. A MIG instance may report its parent's UUID."""
+    """Says so if another GPU is in use, as when a library has started CUDA. MIG may report its parent's UUID."""
     if not (visible and visible.startswith("GPU-") and torch.cuda.is_initialized()):
         return None
     uuid = getattr(torch.cuda.get_device_properties(0), "uuid", None)

@@ -33,7 +33,7 @@ def _like(entry: TensorEntry) -> torch.Tensor:
 
 
 def answer_neighbours(inputs: list[TensorEntry] | None) -> None:
-    """`inputs` are what the rank's first stage was sent in the job."""
+    """Stands in for a pipeline's other stages. `inputs` are what the rank's first stage was sent in the job."""
     target = "torch.distributed.pipelining.stage:PipelineStage._recv_meta"
     Patch(
         target, functools.partial(_answering, inputs), "gives the shapes that a neighbour would", is_optional=True

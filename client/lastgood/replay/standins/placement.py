@@ -49,7 +49,7 @@ def map_call(
 
 
 class _Placement(TorchFunctionMode):
-    """Wrapping torch's hundred factory functions instead would hide them from TorchScript and Dynamo."""
+    """The mode that maps devices. Wrapping each factory function would hide it from TorchScript and Dynamo."""
 
     def __init__(self, target: str) -> None:
         super().__init__()
@@ -96,7 +96,7 @@ def _place_in_new_threads(target: str) -> None:
 
 
 def _place_in_backward(target: str) -> None:
-    """torch takes a mode off while it runs `backward`, and checkpointed blocks run again in there."""
+    """Maps devices in `backward` too, where torch takes modes off and checkpointed blocks run again."""
     autograd: Any = torch.autograd
     run = autograd._engine_run_backward
 

@@ -21,8 +21,8 @@ _BLANKS = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty,
 _SPREAD = 0.02  # as transformers are initialised
 
 
-class _Blanks(TorchFunctionMode):
-    """Until the first step, new memory is zeroed and remembered: a script may be waiting for rank 0 to fill it."""
+class _ZeroedMemory(TorchFunctionMode):
+    """Zeroes and remembers new memory until the first step. A script may be waiting for rank 0 to fill it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class _Blanks(TorchFunctionMode):
         return result
 
 
-_blanks = _Blanks()
+_blanks = _ZeroedMemory()
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
@@ -71,7 +71,7 @@ def _broadcasting_many(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _scattering(original: Callable[..., Any]) -> Callable[..., Any]:
-    """Every rank has cut up a tensor of its own, though torch passes on only rank 0's."""
+    """Wraps a scatter so that the rank keeps its own part. Every rank has cut up a tensor of its own."""
 
     @functools.wraps(original)
     def scatter(output: Tensor, scatter_list: list[Tensor], mesh: Any, mesh_dim: int = 0, *_: Any, **__: Any) -> None:
@@ -150,7 +150,7 @@ def _consolidating(original: Callable[..., None]) -> Callable[..., None]:
 
 
 def _agreeing(original: Callable[..., Any]) -> Callable[..., Any]:
-    """ZeRO-3 compares its order of modules with rank 0's, and raises if that does not arrive."""
+    """Gives ZeRO-3 its own order of modules for rank 0's. It raises if that does not arrive."""
     return lambda lst: list(lst)
 
 

@@ -7,16 +7,16 @@ from torch import Tensor
 from lastgood.records.kinds import NonFinite
 
 
-class Watcher(Protocol):
+class TrafficObserver(Protocol):
     def sent(self, tensor: Tensor, what: NonFinite) -> None:
-        """Values leave the rank, and it may never see them again."""
+        """Hears of values that leave the rank, and that it may never see again."""
 
     def give_up(self, problem: str) -> NoReturn: ...
 
 
 class Traffic:
     def __init__(self) -> None:
-        self.watcher: Watcher | None = None
+        self.watcher: TrafficObserver | None = None
         self.has_received = False  # numbers that stand in for a peer's, since the player last reset this
         self.lacks_startup_weights = False  # rank 0 was to send them
         self.has_loaded_checkpoint = False

@@ -43,11 +43,16 @@ def _forgive_commands() -> None:
     subprocess.check_call = subprocess.call  # type: ignore[assignment]
 
 
-def enter() -> None:
-    wanted = surroundings()
-    for path, text in wanted.sources.items():  # only the isolated view of the files changes
+def restore_sources() -> None:
+    """Puts the job's own copies of edited files in their place. Only the isolated view of the files changes."""
+    for path, text in surroundings().sources.items():
         os.makedirs(os.path.dirname(path), exist_ok=True)
         Path(path).write_bytes(text.encode(errors="surrogateescape"))
+
+
+def enter() -> None:
+    wanted = surroundings()
+    restore_sources()
     if os.path.abspath(sys.argv[0]) in wanted.sources:
         options = sys.orig_argv[1 : -len(sys.argv)]
         os.execv(sys.executable, [sys.executable, *options, "-c", _RUN_SCRIPT, *sys.argv])

@@ -41,7 +41,7 @@ class _Entries:
 class _View:
     def __init__(self, since: float, until: float, shown: list[str], log: Path) -> None:
         self.is_on = True
-        self._since, self._until, self._log = since, until, log
+        self.spans, self._log = [(since, until)], log
         self._lstat, self._listdir = os.lstat, os.listdir
         self._shown = tuple(f"{folder}/" for folder in shown)
         self._needed = (f"{os.getcwd()}/", *self._shown)
@@ -49,10 +49,10 @@ class _View:
         self._made: set[str] = set()
 
     def _is_later(self, path: str) -> bool:
-        """A folder is, if all that it holds is."""
+        """Whether a path was written in a hidden span. A folder was, if all that it holds was."""
         try:
             status = self._lstat(path)
-            if not self._since < status.st_mtime <= self._until or path in self._made:
+            if not any(since < status.st_mtime <= until for since, until in self.spans) or path in self._made:
                 return False
             if not stat.S_ISDIR(status.st_mode):
                 return not path.endswith(".py")
@@ -113,7 +113,7 @@ _views: list[_View] = []
 
 
 def hide(since: float, until: float, shown: list[str], log: Path) -> None:
-    """Each path that is kept from the script is added to `log`."""
+    """Hides the files written in that span. Each path that is kept from the script is added to `log`."""
     _views.append(view := _View(since, until, shown, log))
     wrappers: dict[Any, Any] = {os.listdir: view.listing, os.scandir: view.scanning, os.mkdir: view.making}
     lookups = {original: view.looking_up(original) for original in (os.stat, os.lstat)}
@@ -121,7 +121,13 @@ def hide(since: float, until: float, shown: list[str], log: Path) -> None:
     Patch("torch:load", lambda load: view.looking_up(load, "f"), "hides checkpoints", is_optional=True).apply()
 
 
+def also_hide(spans: list[tuple[float, float]]) -> None:
+    """Hides what earlier replays wrote too, for a fork that shares its files with them."""
+    for view in _views:
+        view.spans += spans
+
+
 def show() -> None:
-    """Once the script trains it will not resume, and the job itself saw these files."""
+    """Shows all files again. A script that trains will not resume, and the job itself saw these files."""
     for view in _views:
         view.is_on = False

@@ -41,7 +41,7 @@ class TorchOps(TorchDispatchMode):
 
 
 def opencv_traced(flow: Flow) -> AbstractContextManager[None]:
-    """Its functions are written in C, so a trace would not show their arguments."""
+    """Traces OpenCV's functions. They are written in C, so a trace would not show their arguments."""
     thread = threading.get_ident()
 
     def traced(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,7 +30,7 @@ class Statement:
 
 @functools.lru_cache(maxsize=64)
 def statements_of(file: str) -> dict[tuple[int, bool], Statement]:
-    """By line, and by whether a lambda is running. Of a compound statement, only the header counts."""
+    """A file's statements, by line and by whether a lambda runs. Of a compound one, only the header counts."""
     found: dict[tuple[int, bool], Statement] = {}
     for node in ast.walk(
         ast.parse("".join(linecache.getlines(os.path.abspath(file) if os.path.exists(file) else file)))

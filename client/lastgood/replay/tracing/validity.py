@@ -51,7 +51,7 @@ def is_image(value: Any) -> bool:
 
 
 def is_unloaded(value: Any) -> bool:
-    """Reading such an image would load it, after which `draft` and `verify` behave differently."""
+    """Whether it is an image that is not loaded yet. Reading it would change what `draft` and `verify` do."""
     state = vars(value) if is_image(value) else None
     return state is not None and (bool(state.get("tile")) or state.get("_im", state.get("im")) is None)
 
@@ -74,7 +74,7 @@ def leaves(value: Any, depth: int = 3) -> list[Any]:
 
 
 def as_array(leaf: Any) -> Any:
-    """None if it holds no real numbers, and UNREAD if it holds too many."""
+    """A leaf as an array. None if it holds no real numbers, and UNREAD if it holds too many."""
     array: Any
     if isinstance(leaf, torch.Tensor):
         with DisableTorchFunction(), DisableTorchDispatch():
@@ -110,7 +110,7 @@ def summarise(array: Any) -> ValueSummary:
 
 
 class Validity:
-    """`field` is the sample's part of the field that reached the op. With no bounds, what is not finite is invalid."""
+    """Judges the values of a sample's `field`. With no bounds, what is not finite is invalid."""
 
     def __init__(self, field: Any, bounds: BadOperand | None = None) -> None:
         self._bounds = bounds
@@ -135,7 +135,7 @@ class Validity:
         return invalid
 
     def read(self, array: Any) -> Reading:
-        """Most arrays are read again after each line, unchanged."""
+        """Reads an array, with a cache: most come again after each line, unchanged."""
         key = array.dtype.str, array.shape, zlib.crc32(numpy.ascontiguousarray(array).data)
         if key not in self._readings:
             with numpy.errstate(all="ignore"):
@@ -222,7 +222,7 @@ class Validity:
 
 
 def culprit(parts: Sequence[Value]) -> MadeBy | None:
-    """None unless all the parts agree."""
+    """The transform that all the parts blame, or None."""
     return parts[0].blame if parts and all(value.blame == parts[0].blame for value in parts) else None
 
 

@@ -35,7 +35,7 @@ def _leaves(node: Node, path: str) -> Iterator[tuple[str, Node]]:
 
 
 class Batch:
-    """Its tensors can be read until `files` closes."""
+    """A recorded batch, whose tensors can be read until `files` closes."""
 
     def __init__(self, bundle: Bundle, path: str, files: contextlib.ExitStack) -> None:
         header = bundle.load(BatchHeader, f"{path}.json")
@@ -68,7 +68,7 @@ class Batch:
         return bool(entry and entry.shape and entry.shape[0] == size)
 
     def _lists_samples(self, node: Node, size: int) -> bool:
-        """Detection batches and strings come as a list with an item per sample; (images, labels) is no such list."""
+        """Whether a list has an item for each sample, as in detection batches. (images, labels) has not."""
         items = node.get("list") or node.get("tuple") or []
         if len(items) != size or any(isinstance(item, dict) != isinstance(items[0], dict) for item in items):
             return False

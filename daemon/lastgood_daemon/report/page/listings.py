@@ -16,13 +16,13 @@ _MAX_LINE = 500
 
 
 def _last_lines(text: str, count: int) -> list[str]:
-    """As a terminal would have left them: a progress bar shows its final state."""
+    """The last lines as a terminal would have left them: a progress bar shows its final state."""
     lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.rstrip().split("\n")[-count:])
     return [_COLOURS.sub("", line).expandtabs()[:_MAX_LINE] for line in lines]
 
 
 def source(bundle: Bundle) -> list[tuple[str, Excerpt, int | None]]:
-    """Each excerpt with its title, and the line to mark in it."""
+    """The excerpts, each with its title and the line to mark in it."""
     incident, excerpts = bundle.incident, {}
     places = {"Made": incident.made_by, "First not finite": incident.first_non_finite, "Failed": incident.failure}
     for title, place in places.items():

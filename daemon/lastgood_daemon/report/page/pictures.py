@@ -122,7 +122,7 @@ def _shades(planes: list[list[float]], dtype: str) -> bytearray:
 
 
 def _classes(labels: list[float], tensor: Tensor) -> tuple[bytearray, list[tuple[str, str]]]:
-    """A label has the same colour in every picture, so that two masks can be compared."""
+    """Colours a mask. A label has the same colour in every picture, so that two masks can be compared."""
     bounds = tensor.bounds
 
     def colour(label: float) -> bytes:
@@ -146,7 +146,7 @@ def _png(pixels: bytearray, width: int, height: int) -> str:
 
 
 def _rings(cells: set[Cell], width: int, height: int) -> list[tuple[float, float]]:
-    """A few marked pixels are easy to miss."""
+    """The rings to draw around marked pixels, if they are few and so easy to miss."""
     if len(cells) * 200 > width * height:
         return []
     spots = {(12 * y // height, 12 * x // width): (y, x) for y, x in sorted(cells)}

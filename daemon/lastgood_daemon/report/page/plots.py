@@ -13,7 +13,7 @@ _MAX_CROSSES = 40
 
 @dataclass
 class Line:
-    """Values that are not finite are drawn as crosses above the chart. With `lower`, it is a band."""
+    """One series, or with `lower` a band. Values that are not finite are drawn as crosses above the chart."""
 
     number: int  # of the rank or GPU, which picks the colour
     points: list[Point] = field(default_factory=list)
@@ -30,7 +30,7 @@ class Trace(NamedTuple):
 
 @dataclass
 class Chart:
-    """It and its traces hold places in a view box of 320 by 142, and no longer values."""
+    """A chart that is ready to draw. It holds places in a view box of 320 by 142, and no longer values."""
 
     caption: str
     ticks: dict[str, float]  # by label
@@ -49,7 +49,7 @@ def _label(value: float) -> str:
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    """Each stretch keeps its lowest and highest point, so a spike survives."""
+    """Thins points out. Each stretch keeps its lowest and highest, so a spike survives."""
     points = [point for point in points if math.isfinite(point[1])]
     if len(points) <= _MAX_POINTS:
         return points
@@ -71,7 +71,7 @@ def _trace(line: Line, x: Callable[[float], float], y: Callable[[float], float])
 
 
 def chart(title: str, lines: list[Line], fault: float | None, unit: str, limits: Sequence[float] = ()) -> Chart | None:
-    """`fault` is a place on the x axis, whose labels `unit` formats. `limits` are the bounds of what is allowed."""
+    """Lays out a chart. `fault` is a place on the x axis, `unit` formats its labels, and `limits` are bounds."""
     points = [point for line in lines for point in (*line.points, *line.lower)]
     if not points:
         return None

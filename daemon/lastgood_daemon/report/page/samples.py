@@ -32,7 +32,7 @@ class Samples(NamedTuple):
 
 
 def bounds_of(incident: Incident) -> Bounds | None:
-    """None if the fault is a value that is not finite: the op's bounds then say nothing about the batch."""
+    """The op's bounds. None if the bad value is not finite, since they then say nothing about the batch."""
     operand = incident.failure and incident.failure.operand
     if not operand or not operand.values or any(map(is_non_finite, operand.values)):
         return None

@@ -40,7 +40,7 @@ def _scan(tensor: Tensor, start: int, end: int) -> tuple[int, int | None]:
 
 
 def tokens(tensor: Tensor) -> Tokens:
-    """A long sequence is shown around its first bad element."""
+    """Lists a sequence. A long one is shown around its first bad element."""
     count, first = _scan(tensor, 0, tensor.size)
     shown = min(tensor.size, MAX_LISTED)
     start = max(0, min((first or 0) - shown // 2, tensor.size - shown))
@@ -52,7 +52,7 @@ def tokens(tensor: Tensor) -> Tokens:
 
 
 def signal(tensor: Tensor) -> Signal:
-    """Each column spans the values at the start of its stretch, and is marked if any of the stretch is bad."""
+    """Draws a signal. Each column spans the start of its stretch, and is marked if any of the stretch is bad."""
     stretch = -(-tensor.size // _COLUMNS)
     count, marks, spans = 0, [], {}
     for column, start in enumerate(starts := range(0, tensor.size, stretch)):

@@ -3,58 +3,59 @@
 from collections.abc import Sequence
 from math import isfinite
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lastgood.hook.device.devices import Device
+from lastgood.hook.device.devices import RankDevice
+from lastgood.hook.device.exchanges import Exchanged
 from lastgood.hook.device.values import CAPACITY
-from lastgood.hook.health.exchanges import Exchanged
-from lastgood.hook.state.window import Entry
-from lastgood.records.captures import ErrorReport
+from lastgood.hook.gate_status import Gating
+from lastgood.hook.state.batch_writer import Stored
 from lastgood.records.places import Place
 from lastgood.records.steps import MAX_NAME
 from lastgood.spool.reader import RANGE_PARTS
 from lastgood.tensors import statistics
 from lastgood.tensors.torch_private import foreach_copy, local_part
 
-_RESERVED = ("loss", "gradient_norm", "scale", "guard", "mended", "first_bad")
+_RESERVED = frozenset({"loss", "gradient_norm", "scale", "guard", "mended", "first_bad"})
 
 
-class Check(NamedTuple):
+class ScriptCheck(NamedTuple):
     message: str
     place: Place | None
 
 
 class Measures:
-    def __init__(self, entry: Entry, device: Device, cells: Sequence[Tensor]) -> None:
-        self.entry = entry
+    gating = Gating()
+    exchanged: Exchanged | None = None  # with other ranks
+    forward_seconds: float | None = None
+    is_confirmed = False  # the device has finished the step
+
+    def __init__(self, number: int, batches: list[Stored], device: RankDevice, cells: Sequence[Tensor]) -> None:
+        self.number, self.batches, self.device = number, batches, device
         self.started = perf_counter()
-        self.forward_seconds: float | None = None
         self.on_host: dict[str, float] = {}
         self.on_device: dict[str, Tensor] = {}
-        self.checks: dict[str, Check] = {}
-        self.update = 0  # the same for the steps behind one optimizer step
-        self.feeds_update = True
-        self.has_passed_gate = False  # its update was let through
-        self.is_left_to_script = False  # it skipped the step or ended in it, so the gate has had no say
-        self.error: ErrorReport | None = None  # that the script was spared
-        self.exchanged: Exchanged | None = None  # with other ranks
-        self.earlier_updates, self.ends_update = 0, False
-        self.device = device
+        self.checks: dict[str, ScriptCheck] = {}
         self._cells = cells
         self._waiting: list[Tensor] = []  # for the last cells of `on_device`
 
     def has(self, name: str) -> bool:
         return name in self.on_host or name in self.on_device
 
+    @property
+    def may_be_bad(self) -> bool:
+        """Whether `judge` could find a non-finite value. Not if the host has all of them, and they are finite."""
+        return bool(self.on_device or self.on_host.get("first_bad")) or not isfinite(sum(self.on_host.values()))
+
     def _has_room(self, name: str) -> bool:
-        return name in _RESERVED or len({*self.on_host, *self.on_device, name, *_RESERVED}) <= CAPACITY
+        return len({*self.on_host, *self.on_device, name, *_RESERVED}) <= CAPACITY
 
     def put(self, name: str, value: Tensor | float) -> None:
         """A later value replaces an earlier one, unless that one was not finite."""
-        if not self._has_room(name):
+        if name not in _RESERVED and not self._has_room(name):
             return
         if isinstance(value, Tensor):
             if (local := local_part(value)) is None or local.is_complex():
@@ -86,16 +87,16 @@ class Measures:
     def put_range(self, name: str, tensor: Tensor) -> None:
         if (local := local_part(tensor)) is None or not statistics.has_range(local):
             return
-        local = local.detach()
-        if self.device.holds(local) or local.is_cpu:
-            reduce: Any = torch.aminmax if self.device.holds(local) else statistics.host_range
-            self.put_bounds(name, reduce(local))
+        if self.device.holds(local):
+            self.put_bounds(name, torch.aminmax(local.detach()))
+        elif local.is_cpu:
+            self.put_bounds(name, *statistics.host_ranges([local.detach()]))
 
     def put_bounds(self, name: str, bounds: Sequence[Tensor | float]) -> None:
         for part, value in zip(RANGE_PARTS, bounds, strict=False):
             self.put(f"{part}:{name[:MAX_NAME]}", value)
 
-    def put_check(self, condition: Tensor | bool, check: Check) -> None:
+    def put_check(self, condition: Tensor | bool, check: ScriptCheck) -> None:
         name = f"check:{len(self.checks)}"
         if self._has_room(name):
             self.checks[name] = check

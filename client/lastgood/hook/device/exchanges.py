@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lastgood.batches.structure import tensors_in
-from lastgood.hook.device.devices import Device
+from lastgood.hook.device.devices import RankDevice
 from lastgood.intercept.collectives import Exchange
 from lastgood.records.kinds import CameFrom
 from lastgood.tensors.torch_private import local_part, storage_id
@@ -20,7 +20,7 @@ _REDUCTIONS = (Exchange.REDUCE, Exchange.REDUCE_SCATTER)
 
 @dataclass
 class Exchanged:
-    """Of one step."""
+    """What a rank has sent and received in one step."""
 
     # For each sum: whose value it shows if it is the first that is not finite, and whether that is a gradient's shards.
     sums: list[tuple[CameFrom, bool]] = field(default_factory=list)
@@ -28,6 +28,8 @@ class Exchanged:
     is_complete: bool = True  # all that its backward pass reduced has a sum
     reduced: int = 0  # values, in its backward pass
     covers_gradients: bool = False  # they are all of the step's gradients
+    earlier_updates: int = 0
+    ends_update: bool = False
 
     @property
     def own_shards(self) -> int:
@@ -36,7 +38,7 @@ class Exchanged:
 
 
 class Exchanges:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: RankDevice) -> None:
         self.device = device
         self.is_sharded = False  # so the weights are gathered in each step
         self.step, self._told = Exchanged(), 0
@@ -46,7 +48,7 @@ class Exchanges:
             self._cells = device.scratch(_CELLS // 2).view(torch.float32)  # the first stays 0
 
     def pass_starting(self, inputs: Any, *, is_backward: bool) -> None:
-        """A received tensor has arrived by the time that a forward or backward pass is given it."""
+        """Checks the received tensors that a forward or backward pass is given, since they have arrived by then."""
         self._in_backward, self._is_after_backward = is_backward, False
         for tensor in tensors_in(inputs) if self._unchecked else ():
             if (local := local_part(tensor)) is not None and storage_id(local) in self._unchecked:
