@@ -1,8 +1,11 @@
 """How long a user waits for each of lastgood's commands and calls, on a small input and on one ten times the size."""
 
 import json
+import os
+import select
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -58,9 +61,18 @@ class Run(NamedTuple):
 
 def run_job(variables: dict[str, str], *arguments: str, flags: tuple[str, ...] = ()) -> Run:
     started, command = time.time(), [*LASTGOOD, "run", *flags, "--", *_JOB, *arguments]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    first, last = map(float, done.stdout.split())
-    return Run(first - started, last - first, time.time() - last, done.stderr)
+    with tempfile.TemporaryFile("w+") as report:
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=report, text=True) as run:
+            assert run.stdout
+            pid, first = run.stdout.readline().split()
+            job = os.pidfd_open(int(pid))
+            last = run.stdout.readline()
+            select.select([job], [], [])
+            ended = time.time()
+            os.close(job)
+        wait = time.time() - ended
+        report.seek(0)
+        return Run(float(first) - started, float(last) - float(first), wait, report.read())
 
 
 def _diagnosed(variables: dict[str, str], *arguments: str) -> Run:

@@ -1,7 +1,8 @@
-"""A small job of any size, with one of several faults. It prints the times of its first step and of its last."""
+"""A small job of any size, with one of several faults. It prints its pid, and when its steps began and ended."""
 
 import argparse
 import atexit
+import os
 import time
 
 import torch
@@ -39,7 +40,7 @@ def main(fault: str, step: int, megabytes: int, every: int) -> None:
         loss.backward()
         optimizer.step()
         if number == 1:
-            print(time.time(), flush=True)
+            print(os.getpid(), time.time(), flush=True)
         if fault == "logging" and number == step:
             print({"loss": loss.item()}["accuracy"])
 

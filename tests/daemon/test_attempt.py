@@ -1,6 +1,8 @@
 from lastgood_daemon.incidents.attempt import Attempt
+from lastgood_daemon.incidents.case import Case
 from lastgood_daemon.incidents.orders import orders_for
 from lastgood_daemon.incidents.ranks import Rank
+from lastgood_daemon.incidents.stages import Stage
 from lastgood_protos import v1
 from tests.daemon.fakes import error, typed_report
 
@@ -42,3 +44,14 @@ def test_endings_join_the_bad_step_that_a_slow_relay_reports_after_them():
     (kept,) = (case for case in attempt.cases if not case.stage.is_dismissed)
     assert early.stage.is_dismissed and (kept.non_finite, kept.assessment.rank) == ([step], 1)
     assert attempt.case_of(ending) is kept
+
+
+def test_a_move_that_comes_too_late_changes_nothing():
+    case = Case("id", "user", 0.0)
+    case.move(Stage.CLOSED, "the job was cancelled")
+    case.move(Stage.CLOSED, "the replay was cancelled")
+    case.move(Stage.REPLAYING)
+    assert (case.stage, case.why_closed) == (Stage.CLOSED, "the job was cancelled")
+    case.move(Stage.DISMISSED)
+    case.move(Stage.STORED)
+    assert case.stage is Stage.DISMISSED

@@ -48,7 +48,8 @@ def test_a_bad_sample_in_the_first_batch_is_found(space):
 
 
 def test_a_dataset_that_reads_nothing_is_an_ordinary_bug(space):
-    assert_silent(space, run(space, unreadable("range(128)"))[1])
+    assert_silent(space, report := run(space, unreadable("range(128)"))[1])
+    assert report.endswith("could not tell whether the data is the cause: no other batch could be built either.")
 
 
 def test_a_typo_in_the_first_step_starts_no_replay(space):
@@ -71,7 +72,22 @@ def test_a_bug_that_every_batch_would_meet_later_is_no_incident(space):
         if step == 9:
             open("no/such/folder", "w")
     """
-    assert_silent(space, run(space, source)[1])
+    assert_silent(space, report := run(space, source)[1])
+    assert report.endswith("lastgood: the data is not the cause: a good batch fails in the same way.")
+    assert report.count("lastgood:") == 1
+
+
+def test_a_bug_that_only_a_long_run_would_meet_again_gets_one_short_check(space):
+    source = """
+    import time
+    for step, (rows, targets) in enumerate(DataLoader(Files(), 4)):
+        update(F.cross_entropy(model(rows), targets))
+        time.sleep(0.1)
+        if step == 30:
+            print({}["accuracy"])
+    """
+    assert_silent(space, report := run(space, source)[1])
+    assert report.endswith("the data is not the cause, as far as a replay shows: the same batch passes there.")
 
 
 def test_an_error_that_the_script_survives_stays_silent(space):

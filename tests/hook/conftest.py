@@ -123,7 +123,7 @@ class Rig:
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(spool_writer, "start_relay", lambda _spool: None)
-    monkeypatch.setattr(spool_writer, "Ending", _NoEnding)
+    monkeypatch.setattr(spool_writer, "EndingWriter", _NoEnding)
     monkeypatch.setattr(spool_writer.SpoolWriter, "ensure_relay", lambda _self, **_: None)
     monkeypatch.setattr(registry, "install_gate", lambda: None)
 

@@ -41,10 +41,10 @@ def replay(monkeypatch, tmp_path):
 
 
 def test_each_process_gets_what_the_earlier_ones_have_left(replay):
-    running, limits = replay(replay_time_limit=600)
+    running, limits = replay(replay_time_limit=400)
     found = running.confirm()
-    assert limits == [600, 350, 100]
-    assert "the time limit of 600 s was reached" in found.reason
+    assert limits == [400, 150]
+    assert "the time limit of 400 s was reached" in found.reason
 
 
 def test_the_trials_get_no_limit_of_their_own(replay):
