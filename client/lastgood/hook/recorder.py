@@ -14,10 +14,10 @@ from lastgood.batches.sources import Fetch, Pass
 from lastgood.batches.structure import take_apart, tensors_in
 from lastgood.errors import BadBatchError
 from lastgood.guards.gate import Decision
-from lastgood.hook import endings
 from lastgood.hook.device import devices, pages
 from lastgood.hook.device.arena import Arena
 from lastgood.hook.device.gradient_norm import gradient_norm
+from lastgood.hook.endings import ErrorPlacer
 from lastgood.hook.gate_status import GateStatus
 from lastgood.hook.health.monitor import HealthMonitor
 from lastgood.hook.peers import pending
@@ -35,7 +35,6 @@ from lastgood.hook.state.weights import WeightCopier
 from lastgood.hook.state.window import Window
 from lastgood.hook.state.worker import WorkerRecorder
 from lastgood.intercept import cells, collectives
-from lastgood.records.captures import ErrorReport
 from lastgood.records.faults import judge
 from lastgood.records.kinds import Family, SourceKind
 from lastgood.records.spool import Notice, StepBegun, StepEnded
@@ -43,7 +42,7 @@ from lastgood.settings import Settings
 from lastgood.spool import layout
 from lastgood.spool.packing import pack
 from lastgood.spool.reader import step_values
-from lastgood.steps.errors import describe_error, is_plain
+from lastgood.steps.errors import describe_error
 from lastgood.steps.observer import Observer, Step
 from lastgood.steps.tracker import StepTracker
 from lastgood.system import documents, frames
@@ -93,8 +92,7 @@ class Recorder(Observer):
         self._health = HealthMonitor(spool, self._window, self._weights, self._screening, self._state, self._gate)
         self._peers: CollectiveMonitor | None = None  # once the job turns out to have other ranks
         self._measures = Measures(0, [], self.device, ())  # of the open step
-        self._failed_fetch: Fetch | None = None  # the newest
-        self._refused: Fetch | None = None
+        self._errors = ErrorPlacer(tracker, self._intake, may_replay=settings.replay)
         self._last_epoch: int | None = None  # a loop without a loader has none
         self._next_period, self._hook_seconds = perf_counter() + _PERIOD_SECONDS, tracker.seconds
         self._device_generation = -1
@@ -168,8 +166,7 @@ class Recorder(Observer):
             repaired = None if kind is SourceKind.INPUTS else self._screening.admit(fetch, parts.leaves)
         except BadBatchError:
             if kind is SourceKind.LOADER:  # it is the evidence
-                self._refused = fetch
-                self._tracker.add_refused(fetch)
+                self._errors.refuse(fetch)
             raise
         if repaired:
             self._window.release(stored)
@@ -178,9 +175,7 @@ class Recorder(Observer):
             self._intake.store(fetch, take_apart(fetch.batch), wait)
 
     def fetch_failed(self, fetch: Fetch, error: Exception) -> None:
-        self._failed_fetch = Fetch(
-            fetch.pass_, None, fetch.indices, built_with=fetch.built_with or fetch.pass_.payload.rng
-        )
+        self._errors.fetch_failed(fetch)
 
     def delivered(self, fetch: Fetch) -> None:
         stored, pass_, tracker = fetch.payload, fetch.pass_, self._tracker
@@ -388,7 +383,7 @@ class Recorder(Observer):
             return
         described, step = describe_error(error), self._tracker.step
         if not self._is_stopped:
-            self._place(described, error)
+            self._errors.place(described, error)
         if described.family == Family.UNUSED_PARAMETERS and self._peers:
             described.unused = self._peers.unused_parameters(error)
         if not (described.on_device or self._is_stopped) and self.spool.is_deleted():
@@ -399,22 +394,6 @@ class Recorder(Observer):
             self._tracker.stop()
         elif step and not self._is_stopped and not step.optimized and described.family:
             self._keep_weights_at_fault(step)
-
-    def _place(self, described: ErrorReport, error: BaseException) -> None:
-        tracker, may_replay = self._tracker, self._settings.replay and is_plain(described)
-        is_unbuilt = may_replay and described.in_loader and self._keep_unbuilt()
-        is_refused = tracker.binder.pending[-1:] == [self._refused]
-        described.before_forward = is_unbuilt or endings.came_before_forward(described, error, tracker, is_refused)
-        if may_replay and is_unbuilt == described.in_loader and endings.may_be_data(described, tracker):
-            described.family = Family.HOST_ERROR
-
-    def _keep_unbuilt(self) -> bool:
-        """Records what was to go into the batch whose loader raised. False if it could not be fetched again."""
-        if (fetch := self._failed_fetch) is None or (fetch.pass_.has_indices and fetch.indices is None):
-            return False
-        self._intake.store(fetch, take_apart(None), 0.0).record["unbuilt"] = True
-        self._tracker.add_refused(fetch)
-        return True
 
     def exiting(self) -> None:
         if not self._is_stopped and self.spool.is_deleted():

@@ -51,9 +51,14 @@ def mask_of(test: Test, *tensors: Tensor) -> Tensor | None:
     return mask
 
 
+def _are_all_finite(piece: Tensor) -> Tensor:
+    """A finite sum shows it, ten times faster. One that is not finite may only have overflowed."""
+    return piece.sum().isfinite() or piece.isfinite().all()
+
+
 def is_finite(tensor: Tensor) -> bool:
     can_be_otherwise = (tensor.is_floating_point() and "float4" not in str(tensor.dtype)) or tensor.is_complex()
-    return not can_be_otherwise or all(map(Tensor.all, _results(Tensor.isfinite, (tensor,))))
+    return not can_be_otherwise or all(_results(_are_all_finite, (tensor,)))
 
 
 def finite_range(tensor: Tensor) -> list[float] | None:

@@ -4,7 +4,7 @@ import importlib
 import io
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
@@ -20,9 +20,11 @@ class UnusableBatchError(Exception):
     """The bundle lacks too much of a batch to feed it."""
 
 
-def _read_span(file: BinaryIO, offset: int, size: int) -> bytearray:
+def _read_span(file: io.BufferedReader, offset: int, size: int) -> bytearray:
     file.seek(offset)
-    return bytearray(file.read(size))
+    data = bytearray(size)
+    del data[file.readinto(data) :]
+    return data
 
 
 def _read(bundle: Bundle, name: str) -> dict[str, bytearray]:
@@ -36,7 +38,7 @@ def _tensor(data: bytearray | None, entry: TensorEntry | WeightEntry) -> torch.T
         raise UnusableBatchError(f"the bundle gives {entry.name} no shape, or no type that this torch knows")
     if not data:
         return torch.zeros(entry.shape, dtype=dtype, device="cpu")
-    return torch.frombuffer(data, dtype=dtype).view(entry.shape).clone()
+    return torch.frombuffer(data, dtype=dtype).view(entry.shape)
 
 
 def read_tensors(bundle: Bundle, path: str, entries: list[WeightEntry]) -> Iterator[tuple[WeightEntry, torch.Tensor]]:
@@ -97,7 +99,7 @@ class Recorded:
         """The tensors and arrays that were recorded, each time as new objects."""
         entries = [entry for entry in self.header(batch).tensors if entry.left_out is None]
         data = _read(self.bundle, f"{batch.path}.safetensors")
-        return {entry.name: self._as_recorded(_tensor(data[entry.name], entry), entry) for entry in entries}
+        return {entry.name: self._as_recorded(_tensor(data[entry.name], entry).clone(), entry) for entry in entries}
 
     def _as_recorded(self, tensor: torch.Tensor, entry: TensorEntry) -> Any:
         if entry.numpy:
