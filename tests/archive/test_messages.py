@@ -35,7 +35,7 @@ def test_one_message_has_the_headline_the_sample_and_the_command_as_plain_text(s
     (message,) = hook.received
     assert message["mrkdwn"] is False
     assert message["text"].splitlines() == [
-        "lastgood: rank 0 failed in step 5. Reproduced on the CPU in 0 s.",
+        "lastgood: rank 0 failed in step 5. Reproduced on the CPU.",
         "job train on node-0",
         "sample: index [41] (&lt;!channel&gt; @\u200bhere\\n&lt;http://x|y&gt; &amp; [hidden]), row 1 of the batch",
         f"On node-0: lastgood pull {found.id} --state-dir {settings.state_dir}",

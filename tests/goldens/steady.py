@@ -12,6 +12,7 @@ _TEXT = {
     r"\d{8}-\d{6}-[0-9a-f]{6}": "ID",
     r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d UTC": "TIME",
     r"\bin (\d+(\.\d+)? (s|min)\b ?)+": "in SECONDS",
+    r"\d+ s to reproduce": "SECONDS to reproduce",
     r"(127\.0\.0\.1|node-1):\d+": r"\1:PORT",
     r'(?m)^ +File "(?!/project/).*\n(    .*\n)*': "",  # frames outside the script
     r"(?m)^ +[~^]+\n": "",  # which Python versions draw differently

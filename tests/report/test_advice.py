@@ -106,12 +106,13 @@ def test_a_long_report_fits_a_screen_and_keeps_text_as_text():
         "replay": {"seconds": 19, "device": "cuda", "notes": [f"note {number} " * 30 for number in range(30)]},
     }
     lines = text.render(incident_of(incident), [("next", "lastgood replay ID --pdb")], 80, 24).splitlines()
-    assert lines[0] == "lastgood: rank 3 failed in epoch 56, step 9. Reproduced on one GPU in 19 s."
+    assert lines[0] == "lastgood: rank 3 failed in epoch 56, step 9. Reproduced on one GPU."
     assert lines[-2:] == ["  victims   ranks 0-2, 4-7", "  next      lastgood replay ID --pdb"]
     assert len(lines) < 24 and all(len(line) <= 80 and line.isprintable() for line in lines)
 
 
-def test_a_diagnosis_is_headed_by_its_whole_time():
+def test_the_only_time_in_a_report_is_the_whole_time():
     replay = {"seconds": 47, "total_seconds": 313, "trials": 9}
     incident = incident_of({**labels(10), "rank": 0, "verdict": "reproduced", "replay": replay})
-    assert text.headline(incident) == "rank 0 failed. Reproduced on the CPU, and diagnosed in 313 s."
+    assert text.headline(incident) == "rank 0 failed. Reproduced on the CPU."
+    assert list(text.rows(incident))[-1] == ("took", "313 s to reproduce and diagnose")

@@ -28,7 +28,7 @@ Row = tuple[str, str]
 _LABEL_WIDTH = 12
 _SAMPLES_SHOWN, _NAMES_SHOWN = 2, 6
 # Dropped in this order to fit a screen.
-_OPTIONAL = ("note", "resume", "differs", "weights", "lacks", "trend", "path", "victims")
+_OPTIONAL = ("took", "note", "resume", "differs", "weights", "lacks", "trend", "path", "victims")
 _ENDINGS = {Exit.OUT_OF_MEMORY: "the kernel's out-of-memory killer ended it", Exit.KILLED: "it was killed with SIGKILL"}
 _PHASES = {Phase.BACKWARD: " in the backward pass", Phase.OPTIMIZER: " in the optimizer"}
 
@@ -47,10 +47,9 @@ def headline(incident: Incident) -> str:
         return f"{who} {did}{when}. This node's ranks are victims: the cause lies on another node."
     replay = incident.replay or ReplaySummary()
     where = f"on {'one GPU' if replay.device == 'cuda' else 'the CPU'}"
-    took = f", and diagnosed in {replay.total_seconds:.0f} s" if replay.total_seconds and replay.trials else None
     outcome = {
         Verdict.PENDING: "The replay waits for the job to end.",
-        Verdict.REPRODUCED: f"Reproduced {where}{took or f' in {replay.total_seconds or replay.seconds or 0:.0f} s'}.",
+        Verdict.REPRODUCED: f"Reproduced {where}.",
         Verdict.NOT_REPRODUCED: "Not reproduced.",
         Verdict.DIFFERENT_FAILURE: "The replay failed in another way.",
         Verdict.NOT_REPLAYED: "Not replayed.",
@@ -238,6 +237,8 @@ def rows(incident: Incident) -> Iterator[Row]:
         yield "also failed", words.ranks(others)
     if incident.victims:
         yield "victims", words.ranks(incident.victims)
+    if replay.total_seconds and replay.trials:
+        yield "took", f"{replay.total_seconds:.0f} s to reproduce and diagnose"
 
 
 def next_step(incident: Incident, daemon: str | None, name: str | None = None, where: str = "--daemon") -> Row:
