@@ -35,22 +35,23 @@ for rows, targets in DataLoader(TensorDataset(features, labels), 8):
 """
 
 
-def diagnose(space, server, spoil, library=""):
+def diagnose(space, server, spoil, command, library=""):
     folder = space.write(LIBRARY.format(url=server.url) + library, "../site-packages/library.py").parent
     space.env["PYTHONPATH"] = f"{folder.resolve()}:{space.env.get('PYTHONPATH', '')}"
-    space.run(space.write(SCRIPT.format(spoil=spoil)), flags=["--replay-network"])
+    space.write(SCRIPT.format(spoil=spoil))
+    space.run(*command, flags=["--replay-network"])
     incident = space.incident()
     assert summary(incident) == ("reproduced", "data", [41])
     return incident, Counter(path for _, path, _ in server.requests)
 
 
 def test_trials_that_raise_in_the_model_share_one_fork(space, server):
-    incident, counts = diagnose(space, server, "features[41] = 2")
+    incident, counts = diagnose(space, server, "features[41] = 2", ["-m", "train"])
     assert incident["replay"]["trials"] > 5
     assert counts == {"/imported": 2, "/started": 3}  # the job, then the verdict and the trials
 
 
 def test_a_library_that_starts_a_thread_is_imported_anew_each_time(space, server):
     thread = "threading.Thread(target=time.sleep, args=(600,), daemon=True).start()"
-    incident, counts = diagnose(space, server, "labels[41] = 3", thread)
+    incident, counts = diagnose(space, server, "labels[41] = 3", ["train.py"], thread)
     assert counts == {"/imported": 3, "/started": 3} and incident["replay"]["repro"] == "works"

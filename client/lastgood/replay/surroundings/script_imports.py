@@ -44,7 +44,8 @@ def _go_on() -> None:
 def _follow_import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> ModuleType:
-    if not globals or not frames.is_users((caller := frames.caller()).file):
+    is_from_python = "__name__" in (globals or ())  # the interpreter's own imports, as for `-m`, have no frame
+    if not is_from_python or not frames.is_users((caller := frames.caller()).file):
         return _import(name, globals, locals, fromlist, level)
     if _waiting and (level or not _is_library(name)):
         _go_on()
