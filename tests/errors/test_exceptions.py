@@ -238,3 +238,28 @@ def test_a_loader_whose_one_pass_never_ends_is_watched_and_counts_epochs(space):
     run(space, source)
     incident = space.incident()
     assert (summary(incident), names(incident), incident["epoch"]) == (("reproduced", "data", [41]), ["41.png"], 3)
+
+
+NOW_AND_THEN = """
+    class Net(nn.Linear):
+        def forward(self, rows, is_due):
+            if is_due and rows.max() > {limit}:
+                raise ValueError("out of range")
+            return super().forward(rows)
+    net, step = Net(4, 3), 0
+    features[42] = 9
+    for _ in range(30):
+        for rows, targets in DataLoader(Files(), 8):
+            step += 1
+            F.cross_entropy(net(rows, step > 40 and step % 3 == 0), targets).backward()
+"""
+
+
+def test_a_bug_in_a_branch_of_every_third_step_is_no_incident(space):
+    assert_silent(space, report := run(space, NOW_AND_THEN.format(limit=0))[1])
+    assert report.endswith("the data is not the cause: a good batch fails in the same way.")
+
+
+def test_a_sample_that_fails_only_in_such_a_branch_is_named(space):
+    run(space, NOW_AND_THEN.format(limit=5))
+    assert summary(space.incident()) == ("reproduced", "data", [42])

@@ -47,6 +47,7 @@ class ErrorPlacer:
         is_unbuilt = may_replay and described.in_loader and self._keep_unbuilt()
         is_refused = tracker.binder.pending[-1:] == [self._refused]
         described.before_forward = is_unbuilt or _came_before_forward(described, error, tracker, is_refused)
+        described.after_backward = bool(tracker.step and tracker.step.backwards and not described.before_forward)
         if may_replay and is_unbuilt == described.in_loader and _may_be_data(described, tracker):
             described.family = Family.HOST_ERROR
 

@@ -68,6 +68,7 @@ class ErrorReport:
     by_policy: bool = False  # lastgood's own BadBatchError
     at_gate: bool = omitted(False)  # raised on all ranks, after the step's evidence was set aside
     before_forward: bool = False  # it came between a fetch and that batch's forward pass
+    after_backward: bool = omitted(False)  # its step had been through a backward pass
     in_loader: bool = omitted(False)  # the dataset or the collate function raised it
     unused: UnusedParameters | None = omitted()
     place: Place | None = None

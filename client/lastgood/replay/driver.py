@@ -199,8 +199,9 @@ class Driver:
         is_cheap = not must_coast(self._recording, Method.BY_STEPS)
         if found.verdict == Verdict.REPRODUCED:
             return is_cheap and (bool(found.differences) or found.method != Method.BY_PASSES)
-        if self._plan.family == Family.HOST_ERROR and not found.differences and self._plan.is_jobs_code:
-            return _seconds_before(self._recording) < self._recording.startup_seconds / 4  # most are ordinary bugs
+        error = self._plan.error if self._plan.family == Family.HOST_ERROR and self._plan.is_jobs_code else None
+        if error and error.after_backward and not found.differences:  # as in a line that logs: seldom the batch's fault
+            return _seconds_before(self._recording) < self._recording.startup_seconds / 4
         return is_cheap or is_last_rank or bool(found.differences) or not self._plan.is_jobs_code
 
     def _try_methods(self, methods: tuple[Method, ...], steps: list[int]) -> ReplayResult:

@@ -275,7 +275,8 @@ class Coordinator:
         if attempt.run and not attempt.is_over(now) and case in waiting[:-_MAX_WAITING_CASES]:
             case.move(Stage.CLOSED, "the job was restarted too often to keep this one waiting")
         if case.stage is Stage.CLOSED and case.is_ordinary_bug:
-            case.headline = text.ordinary_bug(leader[1]) if (leader := case.replays.leader) else ""
+            if case.assessment and (leader := case.replays.leader):
+                case.headline = text.ordinary_bug(case.assessment.error, leader[1])
             case.move(Stage.DISMISSED)
         if case.lacks_capture and (
             (holder := attempt.rank_of(case.wanted_capture or "")) is None or attempt.is_gone(holder, now)

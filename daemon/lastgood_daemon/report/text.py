@@ -57,15 +57,15 @@ def headline(incident: Incident) -> str:
     return f"{who} {did}{when}. {outcome}"
 
 
-def ordinary_bug(result: ReplayResult) -> str:
+def ordinary_bug(error: ErrorReport | None, result: ReplayResult) -> str:
     """The last word on an exception that makes no incident."""
     found = result.diagnosis or Diagnosis()
     if result.verdict == Verdict.REPRODUCED and found.good_batch_fails:
         return "the data is not the cause: a good batch fails in the same way."
-    if result.verdict == Verdict.NOT_REPRODUCED:
+    if result.verdict == Verdict.NOT_REPRODUCED and error and error.after_backward:
         return "the data is not the cause, as far as a replay shows: the same batch passes there."
     seen = next((control.seen for control in found.controls if control.claim == Claim.BATCH), None)
-    why = seen or result.reason or next(iter(found.unknown), "the replay failed in another way")
+    why = seen or result.reason or next(iter(found.unknown), "the replay did not show it")
     return f"could not tell whether the data is the cause: {why.removeprefix('the rest: ')}."
 
 

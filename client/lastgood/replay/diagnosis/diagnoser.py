@@ -134,7 +134,7 @@ class Diagnoser(Player):
         self._spares.forget_failed(module)
         described = describe_error(error, outer=frames.callers())
         line = described.place and (described.place.file, described.place.line)
-        if (described.type, line) != (self.plan.error_type, self.plan.error_line):
+        if (described.type, line) != (self.plan.error_type, self.plan.error_line) or not self._trials.catches_errors:
             return None
         if self._phase is self._baseline and self.current.step is not self._failing:
             return None

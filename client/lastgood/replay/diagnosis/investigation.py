@@ -51,12 +51,13 @@ class Investigation:
         if claims.is_from_outside(self._found) and self._failing.batches[0].kind == SourceKind.INPUTS:
             return
         good = Trial("trying the last good batch", self._good_batches())
-        if self._by_error and (fails := (yield from self._lab.fails(good)) if good.batches else None) is not False:
-            self._found.good_batch_fails = bool(fails)
-            return claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
+        if self._by_error and not (yield from self._passes_in_its_place(good)):
+            return
         if not (yield from self._lab.calibrate(good)):
             return
         if self._by_error:
+            if not (yield from self._passes_in_its_place(good)):  # now in a step that is known to reach the error
+                return
             claims.support(self._found, Claim.BATCH, "the last good batch passes in its place")
         self._found.period = self._lab.period if self._lab.period > 1 else None
         fails = yield from self._lab.fails(_STARTUP)
@@ -66,6 +67,12 @@ class Investigation:
             yield from self._blame_data()
         elif not fails and (yield from self._needs_recorded_weights()):
             self._blame(Origin.MODEL, "the batch passes with the start-up weights, and fails with the recorded ones")
+
+    def _passes_in_its_place(self, good: Trial) -> Generator[Trial, bool | None, bool]:
+        if (fails := (yield from self._lab.fails(good)) if good.batches else None) is not False:
+            self._found.good_batch_fails = bool(fails)
+            claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
+        return fails is False
 
     def _needs_recorded_weights(self) -> Generator[Trial, bool | None, bool]:
         """One pass with the start-up weights may have been luck."""

@@ -56,6 +56,11 @@ class Trials:
         self._player.progress(f"trial {len(self._result.outcomes) + 1}: {self._trial.purpose}")
         return self._trial
 
+    @property
+    def catches_errors(self) -> bool:
+        """Whether the model's errors are caught. Not once the trials have had to start in a process of their own."""
+        return 0 not in self._result.first_trials
+
     def is_current(self, delivery: Delivery) -> bool:
         return delivery.test is not None and delivery.test is self._trial and not self._is_concluded
 
@@ -110,8 +115,12 @@ class Trials:
 
     def step_passed(self, delivery: Delivery, step: RecordedStep) -> None:
         self.mended.undo()
-        if self.is_current(delivery):
-            self._conclude(self._fails(delivery))
+        if not self.is_current(delivery):
+            return
+        if self._result.fails_by == "error" and self.catches_errors and delivery.test.checks_source:
+            self._result.outcomes = []  # the error does not come in every step, so trials must start at the job's own
+            self._player.finish()
+        self._conclude(self._fails(delivery))
 
     def raised(self, delivery: Delivery, error: ErrorReport) -> None:
         if self.is_current(delivery):
