@@ -83,7 +83,7 @@ def _ratio(times: dict[str, list[dict[str, float]]], variant: str, against: str 
 
 
 def step_times(workload: str, quick: bool) -> Iterator[Row]:
-    name, (rounds, starts) = workload.upper(), (12, 1) if quick else (30, 5)
+    name, (rounds, starts) = workload.upper(), (12, 1) if quick else (20, 3)
     times = take_turns(workload, ["bare", "control", WATCHED, OVER_BUDGET], rounds, 3, 8, starts)
     yield f"{name}: bare step", f"{1000 * statistics.median(t['seconds'] for t in times['bare']):.0f} ms", ""
     yield f"{name}: a second bare process", _ratio(times, "control"), ""
@@ -92,13 +92,13 @@ def step_times(workload: str, quick: bool) -> Iterator[Row]:
     yield f"{name}: the hook's own time", f"{share:.2%}", ""
     yield f"{name}: {OVER_BUDGET}", _ratio(times, OVER_BUDGET), "1.015x"
     others = [variant for variant in _ALTERNATIVES if importlib.util.find_spec(_NEEDS.get(variant, "torch"))]
-    times = take_turns(workload, ["bare", *others], 3 if quick else 10, 3, 3)
+    times = take_turns(workload, ["bare", *others], 3 if quick else 5, 3, 3)
     yield from ((f"{name}: {variant}", _ratio(times, variant), "") for variant in others)
 
 
 def under_skip(quick: bool) -> Iterator[Row]:
     for workload in ("cnn", "lm"):
-        times = take_turns(workload, ["bare", WATCHED, SKIPPING], *((12, 3, 8, 1) if quick else (30, 3, 8, 3)))
+        times = take_turns(workload, ["bare", WATCHED, SKIPPING], *((12, 3, 8, 1) if quick else (20, 3, 8, 2)))
         yield (
             f"{workload.upper()}: {SKIPPING}, and beside it {WATCHED}",
             f"{_ratio(times, SKIPPING)}, {_ratio(times, WATCHED)}",
@@ -108,7 +108,7 @@ def under_skip(quick: bool) -> Iterator[Row]:
 
 def tap(quick: bool) -> Iterator[Row]:
     for workload in ("cnn", "lm"):
-        rounds, starts = (12, 1) if quick else (30, 3)
+        rounds, starts = (12, 1) if quick else (20, 2)
         times = take_turns(f"{workload} on two ranks", ["bare", UNTAPPED, WATCHED], rounds, 3, 8, starts)
         name = f"{workload.upper()} on two ranks"
         yield f"{name}: with the tap, against --no-tap", _ratio(times, WATCHED, UNTAPPED), ""
@@ -125,7 +125,7 @@ def state_memory(_quick: bool) -> Iterator[Row]:
 
 
 def fixed_cost(quick: bool) -> Iterator[Row]:
-    times = take_turns("tiny", ["bare", "control", WATCHED, SKIPPING], 12, 200, 200, starts=1 if quick else 5)
+    times = take_turns("tiny", ["bare", "control", WATCHED, SKIPPING], 12, 200, 200, starts=1 if quick else 3)
     bare, watched = (statistics.median(t["seconds"] for t in times[variant]) for variant in ("bare", WATCHED))
     yield "Two-layer MLP: bare step, and what lastgood adds", f"{1e6 * bare:.0f}, {1e6 * (watched - bare):.0f} us", ""
     yield "Two-layer MLP: a second bare process", _ratio(times, "control"), ""
@@ -139,7 +139,7 @@ def odd_jobs(quick: bool) -> Iterator[Row]:
         ("many_fields", "A batch of 500 fields", 16, "2x"),
         ("many_models", "300 short-lived models, of 10 steps each", 250, "2x"),
     ):
-        yield name, _ratio(take_turns(workload, ["bare", WATCHED], 12, block, 20, 1 if quick else 3), WATCHED), target
+        yield name, _ratio(take_turns(workload, ["bare", WATCHED], 12, block, 20, 1 if quick else 2), WATCHED), target
 
 
 def _hook_time(workload: str, block: int, warm_up: int, rounds: int = 9) -> float:
