@@ -128,16 +128,14 @@ def late_fault(quick: bool) -> Iterator[Row]:
 
 
 def skipping(_quick: bool) -> Iterator[Row]:
-    flags, steps = ("--on-fault", "skip", "--no-replay", "--skip-budget", "1000"), 2000
+    flags, steps, faults = ("--on-fault", "skip", "--no-replay", "--skip-budget", "1000"), 2000, 200
     with scratch() as (_, variables):
         clean = run_job(variables, "none", "--step", str(steps), flags=flags).training
     for fault, name in (("label", "a bad label"), ("exception", "an exception in the model")):
-        each = []
-        for count in (20, 200):
-            with scratch() as (_, variables):
-                run = run_job(variables, fault, "--step", str(steps), "--every", str(steps // count), flags=flags)
-            each.append(f"{1e3 * (run.training - clean) / count:.0f}")
-        yield f"skip: added for each of 20 and 200 times {name}", f"{', '.join(each)} ms", ""
+        with scratch() as (_, variables):
+            run = run_job(variables, fault, "--step", str(steps), "--every", str(steps // faults), flags=flags)
+        added = 1e3 * (run.training - clean) / faults
+        yield f"skip: added for each of {faults} times {name}", f"{added:.0f} ms", ""
 
 
 def _printed(script: str, *arguments: str, launcher: tuple[str, ...] = ()) -> str:
