@@ -11,6 +11,7 @@ from lastgood.batches.datasets import length_of
 from lastgood.batches.script_namers import ScriptNamers
 from lastgood.batches.structure import ROOT, children, stored_entries
 from lastgood.records.conclusions import DatasetLevel, SampleName
+from lastgood.system.text import some
 
 _ID_KEYS = ("id", "uid", "uuid", "guid", "doc_id", "sample_id", "image_id", "url", "__key__")
 _FILES_SHOWN, _TEXT_SHOWN, _TOKENS_SHOWN = 3, 60, 16
@@ -81,7 +82,7 @@ class Namer:
         files = own_files(*levels[-1])
         if listed and not _reads_another(listed, files):
             return listed
-        return ", ".join(files[:_FILES_SHOWN]) or self._by_contents(*levels[-1])
+        return some(files, _FILES_SHOWN) or self._by_contents(*levels[-1])
 
     def _by_contents(self, dataset: Any, index: int) -> str | None:
         try:

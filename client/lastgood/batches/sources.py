@@ -44,13 +44,14 @@ class Source:
 class Pass:
     source: Source
     number: int
-    epoch: int
+    told_epoch: int | None = None  # by its sampler
     held: bool = False  # a wrapper that we know fetches ahead, and tells us when it hands a batch over
     earlier_batches: int = 0  # of its source
     endless_epoch: int | None = None  # the pass spans many epochs, of this many batches
     has_indices: bool = True
     loader: Callable[[], Loader | None] = lambda: None
     iterator: "weakref.ref[Any] | None" = None
+    epoch: int | None = None  # if it trains
     fetched: int = 0
     bound: int = 0
     ended: bool = False
@@ -59,6 +60,7 @@ class Pass:
     by_identity: bool = False  # the fetched tensors themselves reach the model
     revisits: bool = False  # a step has called its first module again, as an inner loop over one batch does
     at_fetch: bool = False  # no forward pass is visible, so a step begins with its fetch
+    is_regrouped: bool = False  # the script takes its batches apart, and makes others of their rows
     callers: list[Call] = field(default_factory=list)
     ahead: list["Fetch"] = field(default_factory=list)
     # Observers set these as the pass opens.
@@ -92,6 +94,8 @@ class Fetch:
     fresh: bool = True  # handed over since the last step began
     tensors: Sequence["weakref.ref[torch.Tensor]"] = ()  # weak, because a freed tensor's address is soon another's
     thread: int = field(default_factory=threading.get_ident)
+    # Before its pass's first step on a GPU: who asked for it, and how many allocations the GPU had seen by then.
+    asked: tuple[Call, int] | None = None
 
     def is_among(self, tensor_ids: set[int]) -> bool:
         return any(id(reference()) in tensor_ids for reference in self.tensors)

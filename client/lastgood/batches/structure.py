@@ -202,7 +202,9 @@ class _Pickler(pickle.Pickler):
         path = self.paths.get(id(value))
         if path is None:
             if isinstance(value, Tensor | torch.nn.Module | Dataset):
-                raise pickle.PicklingError(f"it hides a {type(value).__name__}")  # which might wait for the device
+                raise pickle.PicklingError(
+                    f"it holds a {type(value).__name__} that lastgood cannot reach"
+                )  # which might wait for the device
             return None
         subclass = isinstance(value, Tensor) and type(value) is not Tensor
         return (path, type(value), vars(value)) if subclass else (path, None, None)

@@ -168,7 +168,7 @@ class Protector(Observer):
             if (step := self._tracker.step) and step.loss is not None:
                 self._gate.note_loss(step.loss)
             self._updates.before_backward()
-            self._gradient_use.backward_starting(is_scaled=bool(step and step.scaler))
+            self._gradient_use.backward_starting(is_scaled=step is not None and step.scale is not None)
             self._status.reads_gradients = self._gradient_use.is_direct
         self._arm_guards()
 
@@ -177,7 +177,7 @@ class Protector(Observer):
             self._training.step_trained(step)
         if self._is_gated:
             self._gradient_use.backward_done()
-            self._updates.after_backward(is_scaled=bool(step and step.scaler))
+            self._updates.after_backward(is_scaled=step is not None and step.scale is not None)
         self._arm_guards()
 
     def optimizer_stepping(self, optimizer: Optimizer) -> None:
@@ -280,7 +280,7 @@ class Protector(Observer):
             self._told_counts = counts
             write_line(cover.summary(counts, *identity.launched_as()))
 
-    def cell_ended(self, error: BaseException | None) -> None:
+    def part_ended(self, error: BaseException | None) -> None:
         self.exiting()
 
     @property

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from lastgood.batches.loaders import Loader
 from lastgood.batches.sources import Fetch, Pass
@@ -38,11 +38,13 @@ from lastgood.intercept import cells, collectives
 from lastgood.records.faults import judge
 from lastgood.records.kinds import Family, SourceKind
 from lastgood.records.spool import Notice, StepBegun, StepEnded
+from lastgood.records.steps import LaterModel
 from lastgood.settings import Settings
 from lastgood.spool import layout
 from lastgood.spool.packing import pack
 from lastgood.spool.reader import step_values
 from lastgood.steps.errors import describe_error
+from lastgood.steps.models import rate_of
 from lastgood.steps.observer import Observer, Step
 from lastgood.steps.tracker import StepTracker
 from lastgood.system import documents, frames
@@ -92,6 +94,7 @@ class Recorder(Observer):
         self._health = HealthMonitor(spool, self._window, self._weights, self._screening, self._state, self._gate)
         self._peers: CollectiveMonitor | None = None  # once the job turns out to have other ranks
         self._measures = Measures(0, [], self.device, ())  # of the open step
+        self._begun: StepBegun | None = None  # likewise
         self._errors = ErrorPlacer(tracker, self._intake, may_replay=settings.replay)
         self._last_epoch: int | None = None  # a loop without a loader has none
         self._next_period, self._hook_seconds = perf_counter() + _PERIOD_SECONDS, tracker.seconds
@@ -179,12 +182,16 @@ class Recorder(Observer):
 
     def delivered(self, fetch: Fetch) -> None:
         stored, pass_, tracker = fetch.payload, fetch.pass_, self._tracker
-        epoch = pass_.epoch if pass_.source.kind is SourceKind.LOADER else self._last_epoch
+        updates, trains = tracker.histories.current.updates, pass_.source.trains
+        is_epoch = pass_.source.kind is SourceKind.LOADER and (
+            self._last_epoch is None or (trains and is_grad_enabled())
+        )
+        epoch = pass_.epoch if is_epoch else None if is_grad_enabled() and pass_.number == 1 else self._last_epoch
         stored.record |= {
             "rng": self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
             "in_order": pass_.in_order or pass_.held,
             "epoch": epoch if tracker.epoch is None else tracker.epoch,
-            "optimizer_step": tracker.updates + 1 if tracker.updates and pass_.source.trains else None,
+            "optimizer_step": updates + 1 if updates and trains else None,
         }
         ring = self.spool.fetches
         while not ring.put(ring.last + 1, pack(stored.record)):
@@ -210,7 +217,10 @@ class Recorder(Observer):
             self._restore_spool()
         if self._device_generation != self._models.generation or step.pass_.bound == 1:
             self._device_generation = self._models.generation
-            self._look_for_device([*(weight.tensor for weight in self._models.weights()), *tensors_in(inputs)])
+            weights = [weight.tensor for weight in self._models.weights()]
+            self._look_for_device([*weights, *tensors_in(inputs)])
+            if other := devices.unreadable_type(weights):
+                return self._leave_unwatched(other)
         measures = self._measures = Measures(step.number, [], self.device, self.spool.values.cells)
         numbers = []
         for fetch in step.fetches:
@@ -232,26 +242,53 @@ class Recorder(Observer):
         if self._peers:
             self._peers.begin(measures)
 
+    def _leave_unwatched(self, device_type: str) -> None:
+        warn_once("device", f"this job is not watched: its model is on {device_type}, and only CPU and CUDA are read")
+        self._is_stopped = True
+        self._stop_monitoring()
+        self._screening.learning.stop()
+        self.spool.mark_stopped(f"the model is on {device_type}")
+        self._tracker.stop(self)
+
     def _write_beginning(self, step: Step, fetches: list[int]) -> None:
-        pass_, tracker, episodes = step.pass_, self._tracker, self._health.episodes
-        if pass_.source.kind is SourceKind.LOADER and (step.training or self._last_epoch is None):
-            self._last_epoch = pass_.epoch
+        episodes = self._health.episodes
         if len(rates := self._models.rates()) > layout.MAX_RATES:
             warn_once("rates", f"recording the learning rates of the first {layout.MAX_RATES} parameter groups only")
-        begun = StepBegun(
+        self._begun = StepBegun(
             fetches=fetches,
-            rng=None if pass_.at_fetch else self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
+            rng=None
+            if step.pass_.at_fetch
+            else self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
             rates=self.spool.rates.number_of(rates[: layout.MAX_RATES]),
             first_rate=rates[0] if rates else None,
             time=time.time(),
-            epoch=self._last_epoch if tracker.epoch is None else tracker.epoch,
+            epoch=None,
             training=step.training,
-            # None until an optimizer has stepped: it may count from a checkpoint, or be none that lastgood sees.
-            optimizer_step=tracker.updates + 1 if tracker.updates and step.training else None,
-            at_fetch=pass_.at_fetch,
+            at_fetch=step.pass_.at_fetch,
             episode=episodes.frozen_at(step.number) if episodes.count else None,
         )
-        self.spool.steps.put(step.number, pack(vars(begun)))
+        self.model_changed()
+
+    def model_changed(self) -> None:
+        """Writes the open step's record, with its place in its model's history."""
+        tracker, begun = self._tracker, self._begun
+        assert tracker.step and begun
+        step, history, pass_ = tracker.step, tracker.histories.current, tracker.epoch_pass(tracker.step)
+        # An evaluation may run with gradients too. A loader's first step does not show which it is.
+        may_train = step.training and (pass_.source.trains or history.newest is None)
+        if pass_.source.kind is SourceKind.LOADER and (may_train or self._last_epoch is None):
+            self._last_epoch = pass_.epoch
+        is_unclear = step.training and not may_train and not pass_.source.ended_steps and not pass_.told_epoch
+        begun.epoch = tracker.epoch if tracker.epoch is not None else None if is_unclear else self._last_epoch
+        # None until an optimizer has stepped: it may count from a checkpoint, or be none that lastgood sees.
+        begun.optimizer_step = history.updates + 1 if history.updates and step.training else None
+        if (optimizer := history.optimizer and history.optimizer()) or history.number > 1:
+            begun.first_rate = rate_of(optimizer.param_groups[0]) if optimizer else None
+        record = vars(begun)
+        if history.number > 1:
+            since = history.since if history is tracker.histories.last_trained or not step.training else step.number
+            record = record | {"model": vars(LaterModel(number=history.number, kind=history.kind, since=since))}
+        self.spool.steps.put(step.number, pack(record))
 
     def _do_periodic_work(self, step: Step, inputs: Any) -> None:
         if step.number == 1:
@@ -301,8 +338,8 @@ class Recorder(Observer):
         measures, self._owes_norm = self._measures, False
         if norm is not None:
             measures.put("gradient_norm", norm)
-        if step.scaler and (scale := torch_private.loss_scale(step.scaler())) is not None:
-            measures.put("scale", scale)
+        if step.scale is not None:
+            measures.put("scale", step.scale)
         if self._peers:
             self._peers.note_sums(measures)
         if measures.on_device:
@@ -326,6 +363,7 @@ class Recorder(Observer):
         measures, spent = self._measures, self._tracker.seconds
         if self._owes_norm:  # the update that the gate expected has not come
             self._note_gradients(step, gradient_norm(self._models.trained(), measures.device))
+        measures.is_skipped = step.training and not step.backwards
         if step.loss is not None:
             measures.put("loss", step.loss)
         if self._gate.of_step:
@@ -409,7 +447,7 @@ class Recorder(Observer):
         self._health.wait_at_exit()
         self.spool.ensure_relay()
 
-    def cell_ended(self, error: BaseException | None) -> None:
+    def part_ended(self, error: BaseException | None) -> None:
         """Ends the rank as far as the relay can tell. The next cell that trains gets a spool of its own."""
         if error:
             self.failed(error)

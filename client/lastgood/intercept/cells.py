@@ -51,7 +51,7 @@ class _Cells:
         self.has_fault = False
         if error := getattr(result, "error_in_exec", None):
             boundary.giving_up(error)
-        boundary.tell_ending(Observer.cell_ended, error)
+        boundary.tell_ending(Observer.part_ended, error)
         if self.has_fault:
             self.after_fault()
 

@@ -22,6 +22,7 @@ from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.torch_private import (
     PLAIN_MODULE_CALL,
     is_in_backward,
+    is_loss_for_weights,
     is_loss_module,
     is_symbolic,
     is_warming_up_graph,
@@ -156,6 +157,20 @@ def backward(original: Function) -> Function:
     return run
 
 
+def run_engine(original: Function) -> Function:
+    """Wraps what `torch.autograd.grad` calls. Dynamo knows that function itself by its identity."""
+
+    @functools.wraps(original)
+    @never_compile
+    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        is_scripts = not (watched.busy or is_compiling()) and is_loss_for_weights(outputs, *args, **kwargs)
+        if is_scripts and is_observable("backward"):
+            boundary.run(boundary.tracker.gradients_taken, outputs[0])
+        return original(outputs, *args, **kwargs)
+
+    return run
+
+
 def new_replica(original: Function) -> Function:
     @functools.wraps(original)
     def create(self: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -175,6 +190,15 @@ def new_optimizer(original: Function) -> Function:
     return create
 
 
+def load_optimizer(original: Function) -> Function:
+    @functools.wraps(original)
+    def load(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        boundary.run(boundary.tracker.optimizer_loaded, self)
+
+    return load
+
+
 @never_compile
 def optimizer_stepping(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     if is_compiling():
@@ -185,6 +209,8 @@ def optimizer_stepping(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any)
         return None
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
+        if (step := boundary.tracker.step) and not step.backwards:
+            boundary.run(boundary.tracker.gradients_found)
         return boundary.run(boundary.tracker.audience.optimizer_stepping, optimizer)
     if (other := boundary.tell(Observer.closure_given, optimizer, closure)) is None:
         return None

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lastgood.intercept import cells, exits, model, seeds, sources, suspension
-from lastgood.intercept.loaders import accelerate, torch_data, torchdata, workers
+from lastgood.intercept.loaders import accelerate, regrouping, torch_data, torchdata, workers
 from lastgood.intercept.patch import Patch
 from lastgood.records.status import PatchStatus
 
@@ -17,7 +17,9 @@ _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 PATCHES = (
     Patch("torch.nn:Module.__call__", model.forward, "begins a step"),
     Patch("torch.autograd:backward", model.backward, "reads the loss and the gradients"),
+    Patch("torch.autograd:_engine_run_backward", model.run_engine, "reads the loss of `autograd.grad`", True),
     Patch("torch.optim:Optimizer.__init__", model.new_optimizer, "finds the trained parameters and their rates"),
+    Patch("torch.optim:Optimizer.load_state_dict", model.load_optimizer, "learns that earlier epochs are not known"),
     Patch("torch.nn.parallel:DistributedDataParallel.__init__", model.new_replica, "learns that ranks share a model"),
     Patch("torch.amp:GradScaler.scale", model.scale, "reads the unscaled loss"),
     Patch(f"{_SHARDED_SCALER}.scale", model.scale, "reads the unscaled loss", is_optional=True),
@@ -79,4 +81,6 @@ def _status(patch: Patch) -> PatchStatus:
 
 def survey() -> list[PatchStatus]:
     """The status of every patch. It imports the optional targets' modules, so it is not for a rank."""
-    return list(map(_status, (*PATCHES, *GATE_PATCHES, *workers.PATCHES, *seeds.PATCHES, *sources.PATCHES)))
+    return list(
+        map(_status, (*PATCHES, *GATE_PATCHES, *workers.PATCHES, regrouping.PATCH, *seeds.PATCHES, *sources.PATCHES))
+    )

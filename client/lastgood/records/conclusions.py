@@ -39,6 +39,7 @@ class BadOperand:
     fails_on_cpu: bool = True
     note: str | None = None
     counts_up: bool = False  # like positions in a sequence, and unlike token ids
+    is_from_batch: bool = omitted(False)  # one of its fields has all the values, so the script has not computed them
 
 
 @dataclass(kw_only=True)
@@ -46,6 +47,11 @@ class Failure(Site):
     message: str | None = omitted()
     operand: BadOperand | None = inline()
     source: Excerpt | None = None
+
+
+@dataclass(kw_only=True)
+class NumpyEvent(Place):
+    what: str  # in NumPy's words, such as "divide by zero"
 
 
 @dataclass(kw_only=True)
@@ -63,6 +69,7 @@ class FirstNonFinite(Site):
     cause: Cause | None = omitted()
     masked_at: Place | None = omitted()  # where the script tried to drop it, by a mask that does not remove NaN
     field: str | None = omitted()  # of the batch
+    numpy: list[NumpyEvent] | None = omitted()  # with no `op`: what NumPy met just before, at lines that never had
 
 
 @dataclass(kw_only=True)

@@ -9,6 +9,7 @@ from lastgood.records.drops import Drop
 from lastgood.records.kinds import CameFrom, Family, NonFinite, Role, Verdict
 from lastgood.records.positions import Position
 from lastgood.records.recording import BatchOrigin, WeightsFit
+from lastgood.records.steps import LaterModel, StepStatistics
 
 
 @dataclass(kw_only=True)
@@ -58,6 +59,7 @@ class Incident(Findings):
     epoch: int | None = None
     step: int | None = None
     optimizer_step: int | None = omitted()
+    model: LaterModel | None = omitted()
     rank: int | None = None
     role: Role = Role.SUSPECT
     world_size: int | None = None
@@ -83,6 +85,10 @@ class Incident(Findings):
     came_from: CameFrom | None = omitted()  # of a non-finite value
     recovered: bool = omitted(False)  # from a stall
     final: bool = False
+
+    def own_history(self, steps: list[StepStatistics]) -> list[StepStatistics]:
+        """Leaves out the steps of the models that the process trained earlier."""
+        return [step for step in steps if self.model is None or step.step >= self.model.since]
 
     @property
     def is_survived(self) -> bool:

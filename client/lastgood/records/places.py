@@ -21,7 +21,9 @@ class LibraryPlace:
     function: str
 
     def __str__(self) -> str:
-        return f"{self.package}{self.file.rpartition(f'-packages/{self.package}')[2]}:{self.line}"
+        marks = (f"-packages/{self.package}", f"/{self.package}/", f"/{self.package}.")
+        start = next((at for mark in marks if (at := self.file.rfind(mark)) >= 0), 0)
+        return f"{self.file[self.file.find('/', start) + 1 :]}:{self.line}"
 
 
 @dataclass(kw_only=True)

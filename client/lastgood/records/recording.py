@@ -6,6 +6,7 @@ from typing import Literal
 from lastgood.records.batches import TensorEntry
 from lastgood.records.codec import omitted
 from lastgood.records.kinds import NonFinite, SourceKind
+from lastgood.records.steps import LaterModel
 
 
 @dataclass(kw_only=True)
@@ -47,6 +48,7 @@ class RecordedStep:
     step: int
     epoch: int | None = None
     optimizer_step: int | None = omitted()  # the update that it is part of
+    model: LaterModel | None = omitted()
     begun: bool = True  # False for a batch that was fetched, and never reached the model
     training: bool | None = None
     rates: list[float | None] = field(default_factory=list)

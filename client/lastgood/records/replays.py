@@ -42,6 +42,7 @@ class ConfirmResult(ProcessResult):
     losses: list[LossCheck] = field(default_factory=list)
     non_finite_step: int | None = None
     lacks: str | None = None  # what a step that was bad in the job had only stand-ins for
+    have_weights_moved: bool = False  # in a rerun that was to hold them
     stray: tuple[int, NonFinite] | None = None  # a step that was finite in the job, and what is not in the replay
 
 

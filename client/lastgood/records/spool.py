@@ -10,7 +10,7 @@ from lastgood.records.codec import omitted
 from lastgood.records.drops import Drop
 from lastgood.records.kinds import CameFrom, NonFinite
 from lastgood.records.recording import BatchOrigin, Launch
-from lastgood.records.steps import FieldStatistics, StepStatistics
+from lastgood.records.steps import FieldStatistics, LaterModel, StepStatistics
 
 
 @dataclass(kw_only=True)
@@ -85,6 +85,7 @@ class StepBegun:
     epoch: int | None
     training: bool
     optimizer_step: int | None = None
+    model: LaterModel | None = None
     at_fetch: bool = False
     episode: int | None = None  # the frozen one that a crash in this step would be the end of
 

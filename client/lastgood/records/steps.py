@@ -49,3 +49,12 @@ class StepHistory:
 
 def is_non_finite(value: float | None) -> bool:
     return value is not None and not math.isfinite(value)
+
+
+@dataclass(kw_only=True)
+class LaterModel:
+    """A model that is not the first that its process trains. Epochs and optimizer steps are counted for each."""
+
+    number: int
+    kind: str
+    since: int  # no other model has trained from this step on

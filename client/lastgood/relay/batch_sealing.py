@@ -14,7 +14,9 @@ from lastgood.records.recording import BatchOrigin, RecordedBatch
 from lastgood.records.spool import FetchRecord, SpooledBatch, SpooledTensor
 from lastgood.redaction.redactor import Redactor
 from lastgood.spool import batch_files, layout, packing
+from lastgood.system.text import plural
 
+_LACKS_LISTED = 8
 # What a file raises that is not as it was written.
 DAMAGE = (LastgoodError, ValueError, ArithmeticError, RecursionError, struct.error)
 
@@ -96,7 +98,9 @@ def add_batch(writer: BundleWriter, spool: Path, record: FetchRecord, path: str,
         if record.file:
             header, batch.built_rng = _copy(writer, spool, record.file, path, redactor)
             lacks = [f"{entry.name}: {entry.left_out}" for entry in header.tensors if entry.left_out]
-            batch.path, batch.lacks = path, [redactor.text(text) for text in (*lacks[:8], header.lacks) if text]
+            if len(lacks) > _LACKS_LISTED:
+                lacks[_LACKS_LISTED:] = [plural(len(lacks) - _LACKS_LISTED, "more tensor")]
+            batch.path, batch.lacks = path, [redactor.text(text) for text in (*lacks, header.lacks) if text]
             return batch
     except FileNotFoundError:
         why = "it had left the spool"

@@ -135,6 +135,7 @@ class Sealer:
                 step=number,
                 epoch=begun.epoch,
                 optimizer_step=begun.optimizer_step,
+                model=begun.model,
                 training=begun.training,
                 rates=spool.rates.record(begun.rates) or [],
                 loss=figures.loss,

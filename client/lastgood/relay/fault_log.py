@@ -37,8 +37,18 @@ def needs_capture(ending: Ending) -> bool:
     return is_known or ending.how in (Exit.FATAL_SIGNAL, Exit.KILLED, Exit.OUT_OF_MEMORY)
 
 
-def _last_step_beyond_doubt(ending: Ending, recent: list[StepStatistics]) -> int:
-    """The last step that trained well. A plain exception does not follow from a NaN before it."""
+def _first_step_in_doubt(ending: Ending, recent: list[StepStatistics]) -> int:
+    """The first step whose NaN the error may follow from.
+
+    No error follows from one that the script has skipped, and a plain exception from none before a step that trained.
+    """
+    if not recent or (ending.how != Exit.FATAL_SIGNAL and not ending.error):
+        return 0
+    is_over = bool(ending.error and ending.error.before_forward)
+    faulty = [step for step in recent if step.is_faulty]
+    are_skipped = all(step.training and step.gradient_norm is None for step in faulty[-_LATELY:])
+    if faulty and are_skipped and (is_over or faulty[-1] is not recent[-1]):
+        return faulty[-1].step + 1
     if not ending.error or ending.error.family != Family.HOST_ERROR:
         return 0
     well = [step.step for step in recent if step.confirmed and not step.is_faulty and step.gradient_norm is not None]
@@ -52,7 +62,7 @@ def step_at_fault(ending: Ending, recent: list[StepStatistics]) -> StepStatistic
     error = ending.error
     on_host = ending.how in (Exit.KILLED, Exit.OUT_OF_MEMORY) or (error and not error.on_device)
     step = next(iter(faulty or ([] if on_host else recent[finished:]) or recent[-1:]), StepStatistics(step=0))
-    is_the_next = not faulty and error and error.before_forward
+    is_the_next = error and error.before_forward and not any(step.gradient_norm is not None for step in faulty)
     return StepStatistics(step=step.step + 1, epoch=step.epoch) if is_the_next else step
 
 
@@ -153,11 +163,13 @@ class FaultLog:
     ) -> None:
         ending, newest, hide = process.ending(), reader.steps.newest(), self.sealer(identity).redactor
         recent, begun = reader.recent_statistics(_RUN_AHEAD), reader.steps.record(newest)
-        settled = _last_step_beyond_doubt(ending, recent)
+        settled = _first_step_in_doubt(ending, recent)
         at_gate, skips = bool(ending.error and ending.error.at_gate), self._settings.on_fault == "skip"
         if skips and not at_gate:
             settled = max([settled, *(step.step + 1 for step in recent[:-1] if step.is_faulty)])
-        last = step_at_fault(ending, recent[-1:] if at_gate else [step for step in recent if step.step >= settled])
+        last = step_at_fault(
+            ending, recent[-1:] if at_gate else [step for step in recent if step.step >= settled] or recent[-1:]
+        )
         frozen = [
             report.id
             for report in self._non_finite()
@@ -187,7 +199,7 @@ class FaultLog:
             scanner.feed(output)
             report.finding, report.output = hide.document(scanner.finding()), hide.text(output.decode(errors="replace"))
         if (self._spool / layout.STOPPED).exists():
-            report.problem = "lastgood had stopped recording, after an error of its own"
+            report.problem = "lastgood had stopped recording, as the job's output says"
         if report.captured and (shards := documents.load(SavedShards, self._spool / layout.SHARDS)):
             self.saved_states.append(Path(shards.folder))
         self._add(identity, report, reader)

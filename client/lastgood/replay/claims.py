@@ -62,10 +62,10 @@ def origin_from_rerun(found: Diagnosis, fails: bool | None, recording: Recording
         blame(found, Origin.MODEL, "a rerun fails in this step if it trains, and passes if it keeps its first weights")
     else:
         settle = "look at the failing op's inputs with `lastgood replay --pdb`"
-        withhold(found, Claim.ORIGIN, "the fault needs more than the recorded batch and weights", settle)
+        withhold(found, Claim.ORIGIN, "no trial could tell the data from the weights", settle)
     if found.origin != Origin.MODEL:
-        remedy = "pass all of a step's data to `lastgood.step`" if is_from_outside(found) else None
-        withhold(found, Claim.SAMPLE, "the recorded batch alone does not fail", remedy)
+        remedy = "if the step trains on other data, pass all of that to `lastgood.step`"
+        withhold(found, Claim.SAMPLE, "the recorded batch does not fail again at will", remedy)
 
 
 def without_stand_ins(found: Diagnosis, lacks: str | None, startup: Startup) -> None:

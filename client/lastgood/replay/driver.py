@@ -17,6 +17,7 @@ from lastgood.records.replays import ConfirmPlan, ConfirmResult, Plan, TrialsPla
 from lastgood.replay import claims, exchange, shard_files, verdict
 from lastgood.replay.launch import Launcher, Result, death_of
 from lastgood.system import documents
+from lastgood.system.text import plural, some
 
 _METHODS = (Method.BY_PASSES, Method.DIRECT)
 _MAX_TRIAL_PROCESSES = 40
@@ -69,7 +70,7 @@ class Driver:
         self._started = time.monotonic()
         self._is_unreachable = False  # no other way of reaching the steps could do better
         if edited := sorted(map(os.path.basename, launcher.surroundings.sources)):
-            self._note(f"the replay ran the job's own copy of {', '.join(edited[:3])}, which has changed since")
+            self._note(f"the replay ran the job's own copy of {some(edited, 3)}, which has changed since")
 
     @property
     def time_limit(self) -> float:
@@ -151,7 +152,7 @@ class Driver:
         self._fetch_shards()
         try:
             found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)
-            if found is None or (rerun and (found.verdict == Verdict.NOT_REPRODUCED or found.stray)):
+            if found is None or (rerun and self._needs_rerun(found)):
                 found = self._rerun(found)
         except OSError as error:
             reason = f"the command was not started: {error.strerror or error}"
@@ -162,6 +163,11 @@ class Driver:
         found.seconds, found.device, found.gpu = time.monotonic() - started, launcher.device, launcher.gpu
         found.isolation, found.notes = launcher.outcome.mode if launcher.outcome else None, self._notes
         return replace(found, time=began)
+
+    def _needs_rerun(self, fed: ReplayResult) -> bool:
+        """Whether the script may not train on the batches as they were recorded, so that only its own can show more."""
+        is_out_of_step = fed.verdict == Verdict.DIFFERENT_FAILURE and fed.family == self._plan.family
+        return fed.verdict == Verdict.NOT_REPRODUCED or fed.stray or (is_out_of_step and bool(fed.differences))
 
     def _fetch_shards(self) -> None:
         launcher, shards = self._launcher, self._recording.weights.shards
@@ -225,7 +231,7 @@ class Driver:
         return ReplayResult(
             verdict=Verdict.NOT_REPRODUCED,
             method=methods[0],
-            reason=f"{len(steps) - len(remaining)} recorded steps ran and passed",
+            reason=f"{plural(len(steps) - len(remaining), 'recorded step')} ran and passed",
             differences=different,
             losses=result.losses,
             stray=result.stray is not None,
@@ -311,7 +317,7 @@ class Driver:
             fails = True
         elif not again and (result.done or result.script_ended):
             fails = False
-        claims.origin_from_rerun(diagnosis, fails, self._recording)
+        claims.origin_from_rerun(diagnosis, None if result.have_weights_moved else fails, self._recording)
 
     def _check_repro(self, diagnosis: Diagnosis) -> str | None:
         script = self._launcher.folder / exchange.ATTACHMENTS / "repro.py"

@@ -3,13 +3,14 @@
 Tensor identity decides where it survives. A move to the GPU loses it, and then the order of fetches does.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 from lastgood.batches.sources import Fetch, Pass
 from lastgood.batches.structure import tensors_in
 from lastgood.system import frames
-from lastgood.tensors.torch_private import view_bases
+from lastgood.tensors.torch_private import is_split_into_rows, view_bases
 
 _MAX_LOOK_AHEAD = 3
 
@@ -23,6 +24,16 @@ def _fetches_ahead(pass_: Pass, waiting: list[Fetch]) -> bool:
     return len(waiting) <= _MAX_LOOK_AHEAD or waiting[0].is_alive
 
 
+def _skipped(waiting: list[Fetch]) -> list[Fetch]:
+    """The batches that were asked for before the loop began, and that are gone without a copy on the GPU."""
+    noted = [(fetch, *fetch.asked) for fetch in waiting if fetch.asked]
+    return [
+        fetch
+        for (fetch, call, allocations), (_, _, by_next) in itertools.pairwise(noted)
+        if 0 < allocations == by_next and call[1:] != noted[-1][1][1:] and not fetch.is_alive
+    ]
+
+
 class Binder:
     def __init__(self, on_drop: Callable[[Fetch], object]) -> None:
         self.pending: list[Fetch] = []
@@ -33,6 +44,14 @@ class Binder:
         self.pending = [fetch for fetch in self.pending if fetch not in fetches]
         for fetch in fetches:
             self._on_drop(fetch)
+
+    def notice_regrouping(self, pass_: Pass) -> None:
+        """Looks, before a pass's first step, whether the script has put its last batch's rows aside one by one."""
+        waiting = self.of_pass(pass_)
+        tensors = (reference() for fetch in waiting[-1:] for reference in fetch.tensors)
+        if any(tensor is not None and is_split_into_rows(tensor) for tensor in tensors):
+            pass_.is_regrouped = True
+            self.drop(waiting)
 
     def of_pass(self, pass_: Pass) -> list[Fetch]:
         return [fetch for fetch in self.pending if fetch.pass_ is pass_]
@@ -71,6 +90,8 @@ class Binder:
             pass_ = current[0].pass_
         else:
             return None
+        if not pass_.bound:
+            self.drop(_skipped(self.of_pass(pass_)))
         waiting = self.of_pass(pass_)
         if len(waiting) > 1 and (pass_.bound == 0 or pass_.held):
             pass_.in_order = _fetches_ahead(pass_, waiting)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,29 +24,40 @@ class Weight(NamedTuple):
         return self.table[self.key]
 
 
-class Root(NamedTuple):
+@dataclass(slots=True)
+class Root:
     module: "weakref.ref[torch.nn.Module]"
     name: str | None  # None for a module without parameters
+    history: Any = None
+    placed_at: int = -1  # the generation at which that was looked for
+
+
+def rate_of(group: dict[str, Any]) -> float | None:
+    rate = group.get("lr")
+    return float(rate) if isinstance(rate, (int, float)) or getattr(rate, "is_cpu", False) else None  # type: ignore[arg-type]
 
 
 class Models:
     def __init__(self) -> None:
         self.generation = 0  # changes when a model or an optimizer comes or goes
         self.revision = 0  # changes when `weights` does
+        self.has_float16 = False  # among them
         self._roots: dict[int, Root] = {}
         self._optimizers: dict[int, weakref.ref[torch.optim.Optimizer]] = {}
         self._references: tuple[weakref.ref[torch.optim.Optimizer], ...] = ()  # the same, safe from the collector
+        self._current: tuple[weakref.ref[torch.optim.Optimizer], ...] = ()  # without those that are set aside
+        self._aside: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._counts: Counter[str] = Counter()
         self._weights: list[Weight] | None = None
         self._may_be_others = False  # a model here may be training in another thread, whose gradients are not safe
 
-    def see(self, module: torch.nn.Module) -> str | None:
-        """Notes a module that the script called itself. Returns its name if it has parameters."""
+    def see(self, module: torch.nn.Module) -> Root:
+        """Notes a module that the script called itself."""
         root = self._roots.get(id(module))
         if root is None:
             key, inner = id(module), torch_private.unwrap(module)
             if inner is not module:
-                name = self.see(inner)
+                name = self.see(inner).name
             elif next(torch.nn.Module.parameters(module), None) is None:
                 name = None
             else:
@@ -54,7 +66,7 @@ class Models:
                 self._counts[kind] += 1
                 self._changed()
             root = self._roots[key] = Root(weakref.ref(module, lambda _: self._drop(key)), name)
-        return root.name
+        return root
 
     def _drop(self, key: int) -> None:
         if (root := self._roots.pop(key, None)) and root.name:
@@ -84,6 +96,7 @@ class Models:
     def _changed(self) -> None:
         self.generation += 1
         self._references = tuple(self._optimizers.values())
+        self._select()
         self.refresh()
 
     def refresh(self) -> None:
@@ -93,16 +106,27 @@ class Models:
     def optimizers(self) -> dict[int, torch.optim.Optimizer]:
         return {number: alive for number, reference in list(self._optimizers.items()) if (alive := reference())}
 
-    def groups(self) -> list[dict[str, Any]]:
+    def set_aside(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        """Leaves these out of `trained`. They are an earlier model's, whose last gradients may still be there."""
+        self._aside = weakref.WeakSet(optimizers)
+        self._select()
+
+    def _select(self) -> None:
+        self._current = tuple(reference for reference in self._references if reference() not in self._aside)
+
+    def groups(self, *, only_current: bool = False) -> list[dict[str, Any]]:
         groups = []
-        for reference in self._references:
+        for reference in self._current if only_current else self._references:
             if (optimizer := reference()) is not None:
                 groups += optimizer.param_groups
         return groups
 
     def rates(self) -> list[float | None]:
-        """The learning rates. One that is a tensor is None, since reading it might wait for the device."""
-        return [float(rate) if isinstance(rate := group.get("lr"), (int, float)) else None for group in self.groups()]
+        """The learning rates. One on the device is None, since reading it would wait."""
+        return list(map(rate_of, self.groups()))
+
+    def named_roots(self) -> list[Root]:
+        return [root for root in list(self._roots.values()) if root.name]
 
     def roots(self) -> dict[str, torch.nn.Module]:
         alive = ((root.name, root.module()) for root in list(self._roots.values()))
@@ -110,11 +134,11 @@ class Models:
 
     def called(self) -> list[torch.nn.Module]:
         """The same, in their wrappers."""
-        return [module for root in list(self._roots.values()) if root.name and (module := root.module()) is not None]
+        return [module for root in self.named_roots() if (module := root.module()) is not None]
 
     def trained(self) -> list[torch.Tensor]:
         optimized = []
-        for group in self.groups():
+        for group in self.groups(only_current=True):
             optimized += group["params"]
         if optimized or self._may_be_others:
             return optimized
@@ -123,6 +147,7 @@ class Models:
     def weights(self) -> list[Weight]:
         if self._weights is None:
             self._weights = self._collect()
+            self.has_float16 = any(each.tensor.dtype is torch.float16 for each in self._weights)
             self.revision += 1
         return self._weights
 

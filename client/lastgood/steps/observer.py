@@ -37,6 +37,8 @@ class Step:
     loss: Tensor | None = None  # what a loss module or the model returned, until backward says better
     unscaled: Tensor | None = None
     scaler: "weakref.ref[Any] | None" = None
+    scale: Tensor | float | None = None  # of the loss, under any scaler
+    has_model: bool = False  # a module that an optimizer trains has run with gradients
     began_at: list[frames.Call] | None = None  # only in a loop that fetches ahead
 
 
@@ -83,6 +85,9 @@ class Observer:
 
     def model_seen(self) -> None:
         """The script calls a module with parameters for the first time."""
+
+    def model_changed(self) -> None:
+        """The open step turns out to be another model's than the step before."""
 
     def forward_starting(self, module: Module, inputs: Inputs) -> None:
         """The script itself is about to call this module."""
@@ -145,8 +150,8 @@ class Observer:
 
     def exiting(self) -> None: ...
 
-    def cell_ended(self, error: BaseException | None) -> None:
-        """An IPython cell has ended. IPython catches its error, so each cell is watched like a script of its own."""
+    def part_ended(self, error: BaseException | None) -> None:
+        """An IPython cell has ended, or a pool's task has failed. The process lives on, and is watched afresh."""
 
     def broke(self, error: Exception) -> None:
         """This observer or the tracker has raised, or the device has failed."""

@@ -37,14 +37,14 @@ class Sources:
     def new_pass(self, loader: Loader, held: bool) -> Pass:
         source = self._source_of(loader)
         source.passes += 1
-        # A sampler's epoch is 0 for ever, if the script never calls `set_epoch`.
-        epoch = source.passes if loader.epoch is None else loader.epoch or source.trained_passes
-        pass_ = Pass(source, source.passes, epoch, held, source.batches, loader.endless_epoch, loader.has_indices)
+        pass_ = Pass(
+            source, source.passes, loader.epoch, held, source.batches, loader.endless_epoch, loader.has_indices
+        )
         source.latest_loader, source.latest_pass, pass_.loader = loader.original, weakref.ref(pass_), loader.weakly()
         return pass_
 
     def loose_pass(self, key: str, kind: SourceKind) -> Pass:
         """The one pass of batches that come from no loader."""
         if key not in self._loose_passes:
-            self._loose_passes[key] = Pass(self._source(key, kind), 1, 0)
+            self._loose_passes[key] = Pass(self._source(key, kind), 1)
         return self._loose_passes[key]

@@ -15,12 +15,14 @@ from lastgood.batches.structure import stored_entries, tensors_in
 from lastgood.records.kinds import SourceKind
 from lastgood.steps.binding import Binder
 from lastgood.steps.errors import describe_error
-from lastgood.steps.models import Models
+from lastgood.steps.histories import Histories, steps_taken
+from lastgood.steps.loss_scales import scale_of
+from lastgood.steps.models import Models, Root
 from lastgood.steps.observer import Inputs, Step, StepEnd, StepPart, Subject
 from lastgood.steps.sources import Sources
 from lastgood.steps.unused_losses import named_loss, unused_loss
 from lastgood.system import frames
-from lastgood.tensors import torch_private
+from lastgood.tensors import cuda_state, torch_private
 
 _MAX_PENDING = 128
 _MAX_BACKWARDS_PER_BATCH = 32
@@ -32,15 +34,6 @@ def _loop_loss() -> Tensor | None:
     return named_loss(itertools.islice(frames.callers(), 4))
 
 
-def _steps_taken(optimizer: torch.optim.Optimizer) -> int:
-    """An optimizer's own count, just after its first step here. One on the device cannot be read without waiting."""
-    state = next(iter(getattr(optimizer, "state", {}).values()), None)
-    count = state.get("step") if isinstance(state, dict) else None
-    if type(count) is Tensor and count.is_cpu and count.numel() == 1:
-        count = int(count)
-    return max(count, 1) if type(count) is int else 1
-
-
 class StepTracker(Subject):
     """The patches call its methods, through the boundary."""
 
@@ -48,10 +41,12 @@ class StepTracker(Subject):
         super().__init__()
         self.models, self.sources, self.namers = Models(), Sources(), ScriptNamers()
         self.binder = Binder(lambda fetch: self.audience.fetch_dropped(fetch))
+        self.histories = Histories(self.models)
+        self.regrouped: Pass | None = None  # the newest pass, if its rows are what the steps get
         self.step: Step | None = None
         self.steps = 0
         self.seconds = 0.0  # that the boundary has spent on it
-        self.updates = 0  # steps in which an optimizer stepped, with those before a checkpoint where it counts them
+        self.updates = 0  # steps in which an optimizer stepped, whichever model's
         self.is_graphed = self._has_other_trainer = self._marks_steps = False
         # As the script has declared them.
         self.epoch: int | None = None
@@ -63,6 +58,7 @@ class StepTracker(Subject):
             source.is_forgotten = True
         self.sources, self.binder.pending = Sources(), []
         self.step, self.steps, self.updates, self._marks_steps = None, 0, 0, False
+        self.histories, self.regrouped = Histories(self.models), None
 
     # Loaders
 
@@ -74,6 +70,7 @@ class StepTracker(Subject):
         left = [fetch for fetch in self.binder.pending if fetch.pass_.source is pass_.source]
         self.binder.drop([fetch for fetch in left if not (fetch.pass_.ended and fetch.pass_.in_order)])
         self.models.refresh()
+        pass_.epoch = None if self.histories.may_change else self.histories.current.epoch_of(pass_)
         self.audience.pass_opened(pass_, loader)
         return pass_
 
@@ -81,6 +78,9 @@ class StepTracker(Subject):
         if not pass_.bound and len(pass_.callers) < 2:
             pass_.callers += frames.fetching_call()
             pass_.new_loss(_loop_loss())
+        if not (pass_.bound or pass_.held or pass_.is_regrouped):
+            self.binder.notice_regrouping(pass_)
+            self.regrouped = pass_ if pass_.is_regrouped else self.regrouped
         if (step := self.step) and not pass_.in_order:
             is_own = step.pass_ is pass_
             if is_own and not step.backwards and step.loss is None and not pass_.at_fetch:
@@ -106,7 +106,7 @@ class StepTracker(Subject):
         """Returns its batch, and lets go of it."""
         pass_, batch, fetch.batch = fetch.pass_, fetch.batch, None
         if pass_.endless_epoch:
-            pass_.epoch = 1 + pass_.source.batches // pass_.endless_epoch
+            pass_.epoch = pass_.told_epoch = 1 + pass_.source.batches // pass_.endless_epoch
         pass_.fetched += 1
         pass_.source.batches += 1
         if pass_.held:
@@ -133,6 +133,10 @@ class StepTracker(Subject):
         fetch.tensors = list(map(weakref.ref, torch_private.view_bases(tensors_in(batch)[:_IDENTIFYING_TENSORS])))
         self.binder.pending.append(fetch)
         self.audience.delivered(fetch)
+        if fetch.pass_.is_regrouped and batch is not None:
+            return self.binder.drop([fetch])
+        if not fetch.pass_.bound and torch.cuda.is_initialized() and (calls := frames.fetching_call()):
+            fetch.asked = calls[0], cuda_state.allocations()
         if len(self.binder.pending) > _MAX_PENDING:
             self.binder.drop(self.binder.pending[:1])
         if fetch.pass_.at_fetch or self.is_graphed:
@@ -152,7 +156,7 @@ class StepTracker(Subject):
     def forward_starting(self, module: torch.nn.Module, inputs: Inputs) -> Inputs:
         """Returns the inputs that the module is to get."""
         generation, step = self.models.generation, self.step
-        name = self.models.see(module)
+        name = (root := self.models.see(module)).name
         is_over = step is None or step.backwards > 0 or step.first_module == id(module)
         if not (self.binder.pending and self._bind(inputs, module, is_over, "model")):
             if step and step.first_module == id(module):
@@ -164,8 +168,22 @@ class StepTracker(Subject):
                 inputs = given["args"], given["kwargs"]
         if generation != self.models.generation:
             self.audience.model_seen()
+        if name and (step := self.step):
+            if root.history is not self.histories.current or root.placed_at != self.models.generation:
+                self._follow_model(step, root, module)
+            step.has_model |= root.history is not None and is_grad_enabled()
         self.audience.forward_starting(module, inputs)
         return inputs
+
+    def _follow_model(self, step: Step, root: Root, module: torch.nn.Module) -> None:
+        if self.histories.called(root, module, step.has_model and is_grad_enabled()):
+            pass_ = self.epoch_pass(step)
+            pass_.epoch = self.histories.current.epoch_of(pass_)
+            self.audience.model_changed()
+
+    def epoch_pass(self, step: Step) -> Pass:
+        """The pass that gives a step its epoch."""
+        return step.pass_ if step.pass_.source.kind is SourceKind.LOADER else self.regrouped or step.pass_
 
     def _feeds_on_loader(self) -> bool:
         if self.step is None or (pass_ := self.step.pass_).source.kind != SourceKind.LOADER:
@@ -195,6 +213,8 @@ class StepTracker(Subject):
         self.steps += 1
         pass_, first_module = fetches[0].pass_, None if module is None else id(module)
         self.step = Step(self.steps, fetches, pass_, is_grad_enabled(), torch_private.next_node_number(), first_module)
+        if pass_.bound == 1:
+            pass_.epoch = self.histories.current.epoch_of(pass_)
         if pass_.in_order:
             self.step.began_at = frames.calls(frames.stack())
         self.audience.step_began(self.step, inputs)
@@ -245,28 +265,67 @@ class StepTracker(Subject):
             if isinstance(loss, (list, tuple)) and len(loss) == 1:
                 loss = loss[0]
             step.loss, step.training = loss if isinstance(loss, Tensor) and loss.numel() == 1 else None, True
+            if step.scaler:
+                step.scale = torch_private.loss_scale(step.scaler())
+            elif self.models.has_float16 and (scale := scale_of(loss, gradients)) is not None:
+                step.scale, step.loss = scale, None if step.loss is None else step.loss.detach().float() / scale
         self.audience.backward_starting(gradients)
         if step:
             step.loss = None  # it would keep the graph alive
 
     def backward_done(self) -> None:
-        if self.step:
-            self.step.backwards += 1
-            self.step.pass_.source.trains = True
+        if step := self.step:
+            step.backwards += 1
+            if (
+                self.histories.current.newest is not step.pass_
+                or self.histories.last_trained is not self.histories.current
+            ):
+                self._note_training(step)
         self.audience.backward_done()
+
+    def _note_training(self, step: Step) -> None:
+        histories, pass_ = self.histories, self.epoch_pass(step)
+        if histories.last_trained is not histories.current:
+            histories.last_trained, histories.current.since = histories.current, step.number
+        step.pass_.source.trains = pass_.source.trains = True
+        histories.current.trained_on(pass_)
+
+    def gradients_taken(self, loss: Tensor) -> None:
+        """The script has asked `torch.autograd.grad` for its weights' gradients, which stay in its own hands."""
+        if step := self.step:
+            step.loss = loss.detach()
+            self.audience.loss_found(step)
+            self._note_training(step)
+
+    def gradients_found(self) -> None:
+        """An optimizer steps with no backward pass behind it, so the script has put the gradients there itself."""
+        if (step := self.step) and step.training and not step.pass_.at_fetch:
+            self.backward_starting(step.loss)
+            self.backward_done()
 
     def optimizer_created(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._has_other_trainer:
             self.models.add_optimizer(optimizer)
+            self.histories.may_change = self.histories.current.newest is not None
         self.audience.optimizer_created()
+
+    def optimizer_loaded(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer.state:
+            self.histories.resume(optimizer)
 
     def optimizer_stepped(self, optimizer: torch.optim.Optimizer) -> None:
         self.models.see_optimizer(optimizer)
-        if step := self.step or self._begin_unseen_step():
-            if not step.optimized:
-                self.updates = self.updates + 1 if self.updates else _steps_taken(optimizer)
-            step.optimized = True
+        if (step := self.step or self._begin_unseen_step()) and not step.optimized:
+            self._count_update(step, optimizer)
         self.audience.optimizer_stepped(optimizer)
+
+    def _count_update(self, step: Step, optimizer: torch.optim.Optimizer) -> None:
+        if (reference := weakref.ref(optimizer)) is not self.histories.current.optimizer:
+            self.histories.stepped(optimizer)
+        history = self.histories.current
+        history.updates = history.updates + 1 if history.updates else steps_taken(optimizer)
+        history.optimizer, step.optimized = reference, True
+        self.updates = self.updates + 1 if self.updates else history.updates
 
     def graph_capturing(self, part: StepPart) -> None:
         self.is_graphed = True
@@ -300,6 +359,14 @@ class StepTracker(Subject):
             return batch
         pass_ = self.sources.loose_pass("marked steps", SourceKind.MARKED)
         return self._begin_loose(Fetch(pass_, batch, plain_indices(indices)), None)
+
+    def collated(self, batch: Any) -> Any:
+        """Begins a step on a batch that the script has made of a pass's rows. Returns the one to train on."""
+        self._marks_steps = True
+        if self.regrouped:
+            self.regrouped.bound += 1
+        key = f"collated again in {'training' if is_grad_enabled() else 'evaluation'}"
+        return self._begin_loose(Fetch(self.sources.loose_pass(key, SourceKind.MARKED), batch), None)
 
     def check(self, condition: Tensor | bool, message: str) -> None:
         if self.step is None and self.binder.pending:

@@ -1,6 +1,8 @@
 """Reads Python's frames: the only module that does. Nothing that a rank calls here changes one."""
 
+import contextlib
 import functools
+import glob
 import linecache
 import os
 import re
@@ -25,6 +27,7 @@ _SCRIPT_FOLDERS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", 
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/(\w+)")
 CELL = "<cell {}>"
 
+_installed: dict[str, set[str]] = {}
 cell_names: dict[str, str] = {}  # by the file name that a notebook's kernel compiles a cell under
 
 
@@ -92,18 +95,36 @@ def _main_package_folder() -> str | None:
     file, package = getattr(main, "__file__", None), getattr(main, "__package__", None)
     if package:
         file = getattr(sys.modules.get(package.partition(".")[0]), "__file__", file)
-    return os.path.dirname(file) + os.sep if file and "/site-packages/" in file else None
+    is_installed = file and ("/site-packages/" in file or _package_outside_site(file))
+    return os.path.dirname(file) + os.sep if file and is_installed else None
 
 
 def _torch_folder() -> str:
     return os.path.dirname(getattr(sys.modules.get("torch"), "__file__", None) or _OWN_FOLDER) + os.sep
 
 
+def _installed_in(folder: str) -> set[str]:
+    """The names of what pip has installed in a folder, as with `--target`."""
+    if folder not in _installed:
+        names = _installed[folder] = set()  # first, since a replay asks about each file that is listed
+        for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+            with contextlib.suppress(OSError), open(record, errors="replace") as lines:
+                names.update(line.partition(",")[0].partition("/")[0] for line in lines)
+    return _installed[folder]
+
+
+def _package_outside_site(file: str) -> str | None:
+    for folder in (os.path.abspath(entry) + os.sep for entry in sys.path if isinstance(entry, str)):
+        if file.startswith(folder) and (top := file[len(folder) :].partition(os.sep)[0]) in _installed_in(folder):
+            return top.removesuffix(".py")
+    return None
+
+
 def is_library(file: str) -> bool:
     """Whether a file is a library's, by its folder: no more can be told before the script has started."""
     if file.startswith((*_LIBRARY_FOLDERS, _torch_folder())):
         return not file.startswith(_DEMO_FOLDER)
-    return any(mark in file for mark in _LIBRARY_MARKS)
+    return any(mark in file for mark in _LIBRARY_MARKS) or _package_outside_site(file) is not None
 
 
 def _is_generated(file: str) -> bool:
@@ -185,8 +206,9 @@ def place_at(file: str, line: int, function: str) -> Place:
 @functools.lru_cache(maxsize=4096)
 def _package_of(file: str) -> str | None:
     """The library that a file belongs to. None for torch, and for lastgood itself."""
-    match = None if file.startswith((_OWN_FOLDER, _torch_folder())) else _PACKAGE.match(file)
-    return match[1] if match else None
+    if file.startswith((_OWN_FOLDER, _torch_folder())):
+        return None
+    return match[1] if (match := _PACKAGE.match(file)) else _package_outside_site(file)
 
 
 def first_of_user(places: Iterable[tuple[str, int, str]]) -> Place | None:

@@ -1,6 +1,7 @@
 """Makes text from logs, datasets and exceptions safe to show on a terminal."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters, line and paragraph separators, the marks that reorder text, and lone
 # surrogates, which no encoding can write. Joiners stay: Persian and emoji need them.
@@ -18,4 +19,9 @@ def job_label(name: str) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 'ss')) else 's'}"
+
+
+def some(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    """The first items of a list, and how many are left out."""
+    return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

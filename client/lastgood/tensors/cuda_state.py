@@ -33,3 +33,8 @@ def waiting_allowed() -> Iterator[None]:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
+
+
+def allocations() -> int:
+    """How many blocks torch has handed out on the current GPU so far. 0 if it does not count them."""
+    return torch.cuda.memory_stats_as_nested_dict().get("allocation", {}).get("all", {}).get("allocated", 0)

@@ -312,3 +312,25 @@ def shortest_timeout() -> float | None:
 def sharding_groups(sharded: Any) -> tuple[Any, ...]:
     """The groups of an FSDP1 module. Its hybrid strategies also replicate over a second group."""
     return tuple(filter(None, (sharded.process_group, getattr(sharded, "_inter_node_pg", None))))
+
+
+def constant_factor(tensor: torch.Tensor) -> torch.Tensor | float | None:
+    """The single number without a gradient that a tensor was last multiplied by, if that was its last op."""
+    node: Any = tensor.grad_fn
+    if type(node).__name__ != "MulBackward0" or all(inner for inner, _ in node.next_functions):
+        return None
+    factor = node._saved_other if node.next_functions[0][0] else node._saved_self
+    return None if isinstance(factor, torch.Tensor) and factor.numel() != 1 else factor
+
+
+def is_split_into_rows(tensor: torch.Tensor) -> bool:
+    """Whether as many views of a tensor are alive as it has rows."""
+    return tensor.dim() > 0 and 1 < len(tensor) < tensor._use_count()  # type: ignore[attr-defined]
+
+
+@never_compile
+def is_loss_for_weights(outputs: Any, *args: Any, accumulate_grad: bool = True, **_: Any) -> bool:
+    """Whether these arguments of `_engine_run_backward` ask for one number's final gradients by parameters."""
+    if accumulate_grad or len(args) < 4 or args[2] or len(outputs) != 1 or not args[3]:
+        return False
+    return type(outputs[0]) is torch.Tensor and outputs[0].dim() == 0 and type(args[3][0]) is torch.nn.Parameter

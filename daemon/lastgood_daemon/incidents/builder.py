@@ -105,6 +105,7 @@ def finished(incident: Incident, recording: Recording | None) -> Incident:
         victims=[rank for rank in incident.local_ranks if has_victims and rank not in blamed],
         epoch=step.epoch if step else incident.epoch,
         optimizer_step=step.optimizer_step if step else None,
+        model=step.model if step else None,
         weights=recording.weights.fit(incident.step) if recording and not is_unbuilt else None,
         batch=BatchOrigin(**fields_of(batches[0], BatchOrigin)) if batches else None,
         has_state=bool(recording and recording.weights.state),

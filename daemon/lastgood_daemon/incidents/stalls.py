@@ -56,7 +56,7 @@ def _stalled(rank: Rank) -> StalledRank:
         rank=identity.rank,
         world_size=identity.world_size,
         gpu_uuid=identity.gpu_uuid or None,
-        epoch=rank.latest.epoch or 0,
+        epoch=rank.latest.epoch,
         step=state.steps_begun,
         stack=state.stack[:8000],
         in_pass=state.in_pass,

@@ -5,7 +5,7 @@ from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Cause, Exit, Family, Origin, Phase
 from lastgood.records.positions import short_of_data
 from lastgood.records.steps import is_non_finite
-from lastgood.system.text import plural
+from lastgood.system.text import plural, some
 from lastgood_daemon.report import words
 
 _IGNORE_MARKERS = (255, -1, -100)
@@ -32,9 +32,9 @@ def _class_lists(incident: Incident, _labels: BadOperand, size: int) -> str | No
     others = [entry.classes for entry in lists if entry.classes != own.classes]
     if hidden := [name for name in own.classes if name.startswith((".", "__"))]:
         why = "the other split lacks it" if others and hidden[0] not in others[0] else "it is no real class"
-        return f"Remove the class folder {', '.join(hidden[:5])}{where}: {why}, and it shifts the class numbers."
+        return f"Remove the class folder {some(hidden, 5)}{where}: {why}, and it shifts the class numbers."
     extra = [name for name in own.classes if others and name not in others[0]]
-    only_here = f" The other split lacks {', '.join(extra[:5])}." if extra else ""
+    only_here = f" The other split lacks {some(extra, 5)}." if extra else ""
     return f"The dataset{where} has {len(own.classes)} classes, and the model predicts {size}.{only_here}"
 
 
@@ -63,7 +63,7 @@ def _one_based(incident: Incident, labels: BadOperand, size: int) -> str | None:
 def _not_remapped(incident: Incident, labels: BadOperand, size: int) -> str | None:
     values, owner = _surveyed(incident, labels)
     if 1 < len(values) <= size and sum(value >= size for value in values) > 1:
-        shown = words.ranges(values) if values[0] >= 0 else words.numbers(values[:12])
+        shown = words.ranges(values) if values[0] >= 0 else words.numbers(values)
         return f"The labels of {owner} are {shown}, and the head has {size} outputs. Map them to 0 to {size - 1}."
     return None
 
@@ -85,6 +85,11 @@ def _small_table(incident: Incident) -> str | None:
     table, size, largest = failure.module or "The embedding", ids.size, max(ids.values)
     if ids.counts_up:
         return f"{table} has {size} positions, and the input needs {largest + 1}. Truncate it, or enlarge the table."
+    if not ids.is_from_batch:
+        return (
+            f"{table} has {size} rows, and the script computes the index {largest}. If that is a position, the table "
+            "must hold the whole sequence, with all that is generated."
+        )
     holds_tokens = table.endswith(("wte", "embed_tokens", "word_embeddings"))
     hint = " (after adding tokens, call resize_token_embeddings)" if holds_tokens else ""
     return f"{table} has {size} rows, and id {largest} needs {largest + 1}. Enlarge it{hint}, or map such ids into it."

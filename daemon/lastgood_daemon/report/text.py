@@ -20,13 +20,15 @@ from lastgood.records.drops import Drop
 from lastgood.records.incidents import Incident, ReplaySummary
 from lastgood.records.kinds import CameFrom, Claim, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
 from lastgood.records.places import Site
-from lastgood.system.text import plural, printable
+from lastgood.system.text import plural, printable, some
 from lastgood_daemon.report import hangs, words
 
 Row = tuple[str, str]
 
 _LABEL_WIDTH = 12
-_SAMPLES_SHOWN, _NAMES_SHOWN = 2, 6
+_SAMPLES_SHOWN, _NAMES_SHOWN, _HOPS_SHOWN, _INDICES_SHOWN = 2, 6, 4, 16
+_MAX_TEXT = 600
+_INTO_TORCH = ("_to_copy", "lift_fresh", "clone")
 # Dropped in this order to fit a screen.
 _OPTIONAL = ("took", "note", "resume", "differs", "weights", "lacks", "trend", "path", "victims")
 _ENDINGS = {Exit.OUT_OF_MEMORY: "the kernel's out-of-memory killer ended it", Exit.KILLED: "it was killed with SIGKILL"}
@@ -91,6 +93,8 @@ def _first_non_finite(first: FirstNonFinite, is_made: bool, has_loader: bool) ->
         )
     elif first.phase == Phase.DATASET:
         yield label, f"{'in' if is_made else 'read by'} dataset code{words.at(first)}: {amount} of {first.field}"
+    elif first.op is None and first.before in _INTO_TORCH and not first.in_weights:
+        yield label, f"already there as it reached torch{words.at(first)}: {amount}"
     elif first.op is None:
         yield (
             label,
@@ -98,8 +102,11 @@ def _first_non_finite(first: FirstNonFinite, is_made: bool, has_loader: bool) ->
         )
     else:
         yield label, f"{_site(first)}{_PHASES.get(first.phase or Phase.FORWARD, '')}: {amount}"
+    if first.numpy:
+        events = ", then ".join(f"{event.what}{words.at(event)}" for event in first.numpy)
+        yield "numpy", f"just before, NumPy met {events}; no earlier step of the replay did there"
     if first.path:
-        yield "path", " > ".join(f"{hop.op} {words.place(hop)}" for hop in first.path[:4])
+        yield "path", some([f"{hop.op} {words.place(hop)}" for hop in first.path], _HOPS_SHOWN, " > ")
 
 
 def _sample(sample: Sample) -> str:
@@ -135,8 +142,8 @@ def _samples(samples: list[Sample]) -> Iterator[Row]:
             yield "token", _token(sample.token)
     if rest := samples[len(shown) :]:
         key = "row" if rest[0].index is None else "index"
-        listed = (sample.row if sample.index is None else sample.index for sample in rest[:16])
-        yield "sample", f"and {len(rest)} more, by {key}: {words.numbers(listed)}"
+        listed = (sample.row if sample.index is None else sample.index for sample in rest)
+        yield "sample", f"and {len(rest)} more, by {key}: {words.numbers(listed, _INDICES_SHOWN)}"
 
 
 def _made_by(made_by: MadeBy) -> str:
@@ -178,6 +185,8 @@ def _unused(unused: UnusedParameters, rank: int | None) -> str:
 
 def rows(incident: Incident) -> Iterator[Row]:
     replay, is_reproduced = incident.replay or ReplaySummary(), incident.verdict == Verdict.REPRODUCED
+    if model := incident.model:
+        yield "model", f"number {model.number} of this process ({model.kind}), which trains from step {model.since} on"
     if incident.drop:
         yield _drop(incident.drop, incident.error)
     if incident.positions:
@@ -253,7 +262,7 @@ def next_step(incident: Incident, daemon: str | None, name: str | None = None, w
 def _lines(label: str, text: str, width: int) -> list[str]:
     first = f"  {label}".ljust(_LABEL_WIDTH - 1) + " " if label else ""
     wrapped = textwrap.wrap(
-        printable(text[:600]),
+        printable(text[:_MAX_TEXT] + "..." * (len(text) > _MAX_TEXT)),
         max(40, width),
         initial_indent=first,
         subsequent_indent=" " * _LABEL_WIDTH,
@@ -278,4 +287,6 @@ def render(incident: Incident, last_rows: list[Row], width: int = 10_000, height
         room = (height or 10_000) - len(first) - sum(-(-len(line) // width) for line in tail) - 1
         if len(lines) <= room:
             break
-    return "\n".join([*first, *lines[: max(room, 3)], *tail])
+    if len(lines) > max(room, 3):
+        lines[max(room, 3) - 1 :] = ["  ...".ljust(_LABEL_WIDTH) + "`lastgood show` has the rest"]
+    return "\n".join([*first, *lines, *tail])

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from lastgood.records.conclusions import Sample, ValueSummary
 from lastgood.records.places import Place
 from lastgood.settings import NETWORK_RISK
+from lastgood.system.text import some
 
 
 def number(value: float) -> str:
@@ -14,8 +15,8 @@ def number(value: float) -> str:
     return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.6g}"
 
 
-def numbers(values: Iterable[float]) -> str:
-    return ", ".join(map(number, values))
+def numbers(values: Iterable[float], most: int = 12) -> str:
+    return some(list(map(number, values)), most)
 
 
 def ranges(ranks: Iterable[float]) -> str:

@@ -163,3 +163,8 @@ class CudaDevice:
 
 def device_for(tensor: torch.Tensor) -> RankDevice | None:
     return CudaDevice(tensor.device) if tensor.is_cuda else None
+
+
+def unreadable_type(weights: list[torch.Tensor]) -> str | None:
+    """The kind of accelerator that holds these weights, if it is not CUDA. A tensor on `meta` has no values at all."""
+    return next((each.device.type for each in weights if not (each.is_cpu or each.is_cuda or each.is_meta)), None)

@@ -22,6 +22,7 @@ class _Streak:
     first: int
     gravity: int = 0  # how many of them reached backward: none if the script skips them, and many once it is ruined
     is_frozen: bool = False
+    was_skipped: bool = False  # the script left out the backward pass of each, so they have spoiled nothing
 
 
 class Episodes:
@@ -50,15 +51,17 @@ class Episodes:
             self._skipped, self._scales = 0, set()
         return fault
 
-    def note(self, step: int, now: float, *, trained: bool = True) -> int | None:
+    def note(self, step: int, now: float, *, trained: bool = True, is_skipped: bool = False) -> int | None:
         """Note a faulty step. If evidence must be frozen, returns the step at which the trouble began.
 
         Each episode waits twice as long as the one before, unless it is graver than all of them.
         """
         is_near, self._near_until = step <= self._near_until, step + USUAL_STEPS
-        if self.streak is None or not is_near:
+        is_another = trained and self.streak is not None and self.streak.was_skipped
+        if self.streak is None or not is_near or is_another:
             self.streak = _Streak(step)
         streak = self.streak
+        streak.was_skipped = is_skipped and (streak.was_skipped or streak.first == step)
         streak.gravity = min(streak.gravity + trained, _LASTING)
         is_due = streak.gravity > self._gravest or (now >= self._next_freeze and not is_near)
         is_due &= not (self.count and self._scale < _COLLAPSED_SCALE)  # the earlier episode has caused this one

@@ -111,7 +111,9 @@ class HealthMonitor:
         is_gated = policy == "stop" or (policy == "skip" and not gating.is_left_to_script)
         if guard or (is_gated and what != NonFinite.OVERFLOW):
             self._note_drop(measures, None if guard else what, has_backward)
-        elif first := self.episodes.note(measures.number, time.monotonic(), trained=has_backward):
+        elif first := self.episodes.note(
+            measures.number, time.monotonic(), trained=has_backward, is_skipped=measures.is_skipped
+        ):
             warn_once("non-finite", f"step {measures.number} is not finite ({what}); keeping the evidence")
             self._freeze(first, what, self._state_before(measures.number) if has_backward else None)
 

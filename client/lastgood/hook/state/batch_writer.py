@@ -43,12 +43,12 @@ class Stored:
 def _add_structure(batch: Any, parts: Parts, header: SpooledBatch) -> None:
     """Adds a pickle to the header of a batch that its tree alone cannot rebuild."""
     if not parts.complete:
-        header.lacks = "its structure, which is too deep or too large"
+        header.lacks = "the Python objects around the batch's tensors, which are too many or too deeply nested"
         return
     try:
         header.pickle = pickle_structure(batch, parts)
     except Exception as error:  # the batch's own classes decide what is raised
-        header.lacks = f"its structure, which cannot be pickled: {str(error)[:200]}"
+        header.lacks = f"the Python objects around the batch's tensors, which could not be saved ({str(error)[:200]})"
 
 
 class BatchWriter:

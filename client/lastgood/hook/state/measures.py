@@ -31,6 +31,7 @@ class Measures:
     gating = Gating()
     exchanged: Exchanged | None = None  # with other ranks
     forward_seconds: float | None = None
+    is_skipped = False  # it ran with gradients, and never reached backward
     is_confirmed = False  # the device has finished the step
 
     def __init__(self, number: int, batches: list[Stored], device: RankDevice, cells: Sequence[Tensor]) -> None:

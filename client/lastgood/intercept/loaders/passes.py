@@ -11,6 +11,7 @@ from lastgood.batches.loaders import Loader
 from lastgood.batches.refetch import loading
 from lastgood.batches.sources import Envelope, Fetch, Pass
 from lastgood.intercept.boundary import boundary
+from lastgood.intercept.loaders import regrouping
 from lastgood.intercept.threads import this_thread
 from lastgood.tensors.torch_private import never_compile
 
@@ -42,6 +43,8 @@ def open_pass(adapter: type[Loader], original: Any, may_be_held: bool = True) ->
 @never_compile
 def _advance(pass_: Pass, advance: Callable[[Any], Any], iterator: Any) -> Any:
     boundary.run(boundary.tracker.fetch_starting, pass_)
+    if pass_.is_regrouped:
+        regrouping.install()
     try:
         return refetch.load(advance, iterator)
     except StopIteration:

@@ -15,10 +15,12 @@ from lastgood.records.replays import FailsBy, TrialsPlan, TrialsResult
 from lastgood.replay import claims, exchange
 from lastgood.replay.diagnosis import batch_facts
 from lastgood.replay.diagnosis.guard import Guard, OpCall
+from lastgood.replay.diagnosis.numpy_events import NumpyEvents
 from lastgood.replay.diagnosis.repro import write_repro
 from lastgood.replay.runtime import state
 from lastgood.replay.runtime.feeder import Delivery
 from lastgood.replay.runtime.player import Player
+from lastgood.replay.runtime.recorded import UnusableBatchError
 from lastgood.steps.errors import signature
 from lastgood.system import frames
 from lastgood.tensors.pieces import is_finite
@@ -36,6 +38,9 @@ class Baseline:
         self._found = result.diagnosis
         self._has_nan_weights = False  # as the newest guarded step began
         self.newest_non_finite: FirstNonFinite | None = None
+        self._numpy = NumpyEvents(lambda: player.tracker.steps)
+        if not result.fails_by:
+            self._numpy.listen()
 
     def is_guarded(self, delivery: Delivery, number: int) -> bool:
         if self._player.reruns:
@@ -49,6 +54,9 @@ class Baseline:
 
     def note_violation(self, violation: Violation, failure: Failure, call: OpCall | None) -> None:
         operand = replace(violation.bad_operand(), counts_up=batch_facts.counts_up(violation.tensor))
+        with contextlib.suppress(UnusableBatchError):
+            fields = (leaf for one in self._failing.batches for leaf in self._player.recorded.leaves(one).values())
+            operand.is_from_batch = any(batch_facts.has_all_of(field, violation.tensor) for field in fields)
         self._found.failure = replace(failure, operand=operand, source=frames.source_around(failure))
         if violation.tensor.is_floating_point() and not is_finite(violation.tensor):
             self._note_trail([violation.tensor])
@@ -65,6 +73,8 @@ class Baseline:
             self._found.first_non_finite = replace(first, source=frames.source_around(first))
             if first.op is None and self._has_nan_weights:
                 self._found.first_non_finite.in_weights = True
+            elif first.op is None:
+                self._found.first_non_finite.numpy = self._numpy.new_ones() or None
 
     def went_non_finite(self, delivery: Delivery, tensors: list[torch.Tensor]) -> None:
         if not delivery.non_finite and not self._found.first_non_finite:

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,6 +21,7 @@ _SURVEY_SECONDS = 3.0
 _SURVEY_SAMPLES = 512
 _MAX_CLASSES = 2000
 _MAX_TEXT = 200
+_MAX_IDS = 1 << 22
 
 
 def fields_of(batch: Any) -> dict[str, torch.Tensor]:
@@ -65,6 +67,16 @@ def counts_up(operand: torch.Tensor) -> bool:
     """Whether the values count up, as positions in a sequence do and token ids do not."""
     is_sequence = operand.dim() > 0 and operand.shape[-1] > 2 and not operand.is_floating_point()
     return is_sequence and bool((operand.long().diff() == 1).all())
+
+
+def has_all_of(field: Any, ids: torch.Tensor) -> bool:
+    """Whether a field holds each of these integers, and at least as often."""
+    own = as_tensor(field)
+    if own is None or own.is_floating_point() or own.is_complex() or ids.is_floating_point():
+        return False
+    if own.numel() < ids.numel() or ids.numel() > _MAX_IDS:
+        return False
+    return Counter(ids.flatten().tolist()) <= Counter(own[torch.isin(own, ids.to(own))].tolist())
 
 
 def identifying_fields(batch: Any, row: int, size: int, may_quote: bool) -> dict[str, str | bool | float]:

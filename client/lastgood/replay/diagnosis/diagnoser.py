@@ -126,7 +126,7 @@ class Diagnoser(Player):
             self.restore_conditions(self._failing)
 
     def forward_starting(self, module: torch.nn.Module, inputs: Inputs) -> None:
-        if self.plan.error_type and self.models.see(module):
+        if self.plan.error_type and self.models.see(module).name:
             self._spares.keep(module, inputs)
 
     def forward_failed(self, module: torch.nn.Module, error: Exception, is_inside_ddp: bool) -> Inputs | None:

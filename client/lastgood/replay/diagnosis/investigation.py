@@ -5,6 +5,7 @@ It decides nothing by chance, so a new process can resume it from the list of ou
 
 import functools
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from lastgood.batches import rows
@@ -16,6 +17,7 @@ from lastgood.replay.diagnosis import batch_facts, search
 from lastgood.replay.diagnosis.experiments import AS_RECORDED, Experiments, Outcome, Trial
 from lastgood.replay.diagnosis.samples import SampleInquiry
 from lastgood.replay.diagnosis.trial_batches import KeepRows, TrialBatches
+from lastgood.replay.diagnosis.trial_weights import TrialWeights
 from lastgood.replay.runtime.player import Player
 
 TrialSequence = Generator[Trial, bool | None, None]
@@ -24,8 +26,8 @@ _STEP_IN = "look at the failing op's inputs with `lastgood replay --pdb`"
 
 
 class Investigation:
-    def __init__(self, player: Player, result: TrialsResult, failing: RecordedStep, loads_weights: bool) -> None:
-        self._player, self._failing, self._loads_weights = player, failing, loads_weights
+    def __init__(self, player: Player, result: TrialsResult, failing: RecordedStep, weights: TrialWeights) -> None:
+        self._player, self._failing, self._weights = player, failing, weights
         self._result = result
         self._found, self._lab = result.diagnosis, Experiments(result.first_trials)
         failure, self._by_error = self._found.failure, result.fails_by == "error"
@@ -87,10 +89,13 @@ class Investigation:
             seen = "the replay lacks the job's start-up weights, and no good batch passes with those that stand in"
             claims.withhold(self._found, Claim.ORIGIN, seen)
             return False
-        if self._loads_weights:
-            if (yield from self._lab.fails(Trial("trying untrained weights", weights="unloaded"))):
-                return True
+        if self._weights.are_loaded:
             seen = "it fails with the weights that the script loads, and not with untrained ones"
+            if (yield from self._lab.fails(Trial("trying untrained weights", weights="unloaded"))):
+                good = replace(good, purpose="trying the last good batch with untrained weights", weights="unloaded")
+                if not self._weights.are_made_up or (good.batches and (yield from self._lab.fails(good)) is False):
+                    return True
+                seen = "it fails with the weights that the script loads, and no good batch passes with untrained ones"
         elif self._player.plan.sees_checkpoints:
             seen = "it fails with the start-up weights, but those may be from the job's own checkpoint"
         else:

@@ -40,9 +40,7 @@ class Trials:
         self.mended.undo()
         try:
             if self._investigation is None:
-                self._investigation = Investigation(
-                    self._player, self._result, self._failing, self._weights.are_loaded
-                ).run()
+                self._investigation = Investigation(self._player, self._result, self._failing, self._weights).run()
                 self._trial = next(self._investigation)
                 for outcome in list(self._result.outcomes):
                     self._trial = self._investigation.send(outcome)

@@ -28,7 +28,13 @@ class Confirm(Player):
     def __init__(self, plan: ConfirmPlan, recorded: Recorded, folder: Path) -> None:
         super().__init__(plan, ConfirmResult(), recorded, folder)
         self._takes_groups = self._made_by_optimizer = False
+        self._was_spoiled = False  # as the step began: after an assert the weights cannot be read
+        self._first_weights = state.StateCopy()
         self._by_design: dict[int, tuple[int, int]] | None = None  # the non-finite weights of the first recorded step
+
+    def keep_weights(self) -> None:
+        if self.plan.holds_weights:
+            self._first_weights.add([weight.tensor for weight in self.models.weights() if not weight.is_buffer])
 
     def step_began(self, step: Step, inputs: object) -> None:
         super().step_began(step, inputs)
@@ -36,7 +42,10 @@ class Confirm(Player):
             self._by_design = state.count_non_finite(state.all_tensors(self.models))
         if self.plan.holds_weights:
             state.hold_weights(self.models)
+            if step.number >= self.wanted[0].step:
+                self.result.have_weights_moved |= self._first_weights.has_moved()
         self._takes_groups |= step.pass_.held and bool(self.tracker.binder.of_pass(step.pass_))
+        self._was_spoiled = self.result.non_finite_step is not None and self._is_spoiled()
         if self.current.step and not self.reruns:
             self.progress(f"replaying step {self.current.step.step}")
             self.result.running = self.current.step.step
@@ -129,8 +138,8 @@ class Confirm(Player):
             self.finish(error=error)
         if self.plan.family == Family.HOST_ERROR and self.plan.error and self.plan.error.type == error.type:
             error.family = Family.HOST_ERROR if is_plain(error) else error.family
-        if error.family == Family.CLASS_TARGET and not self._is_spoiled():
-            self.result.non_finite_step = None  # an earlier step's NaN has left no trace, and labels are not its work
+        if self.plan.family != Family.NON_FINITE and not (self._was_spoiled if error.on_device else self._is_spoiled()):
+            self.result.non_finite_step = None  # an earlier step's NaN has left no trace
         self._note_non_finite(delivery)
         step = delivery.step.step if delivery.step else None
         if step in self.result.ran and not verdict.is_same_family(self.plan.family, error.family):

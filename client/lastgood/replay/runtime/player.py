@@ -172,7 +172,7 @@ class Player(Observer):
         """Whether one that is not finite is a fault in the open step."""
         if not (self.tracker.step and self.current.step):
             return False
-        values = StepValues(gradient_norm=math.nan, loss_scale=1 if self.tracker.step.scaler else None)
+        values = StepValues(gradient_norm=math.nan, loss_scale=None if self.tracker.step.scale is None else 1)
         return judge(values, counts_overflow=self.plan.counts_overflow) is not None
 
     def backward_done(self) -> None:
@@ -218,7 +218,7 @@ class Player(Observer):
             self.loss_found(self.tracker.step)  # the script may have raised because of it
         self.script_failed(delivery, described)
 
-    def cell_ended(self, error: BaseException | None) -> None:
+    def part_ended(self, error: BaseException | None) -> None:
         if self.feeder.is_earlier_cell:
             self.tracker.start_over()
         elif error and self.recording.cell:

@@ -8,7 +8,7 @@ import torch
 
 from lastgood.batches.structure import tensors_in
 from lastgood.records.batches import WeightEntry
-from lastgood.steps.models import Models
+from lastgood.steps.models import Models, rate_of
 from lastgood.tensors import statistics
 from lastgood.tensors.pieces import any_is, count, is_finite
 from lastgood.tensors.torch_private import local_part
@@ -68,6 +68,8 @@ def set_rates(models: Models, rates: list[float | None]) -> None:
     for group, rate in zip(models.groups(), rates, strict=False):
         if rate is not None and isinstance(group.get("lr"), int | float):
             group["lr"] = rate
+        elif rate is not None and rate_of(group) is not None:
+            group["lr"].data.fill_(rate)
 
 
 def hold_weights(models: Models) -> None:
@@ -103,6 +105,11 @@ class StateCopy:
     def differs_from(self, other: "StateCopy") -> bool:
         shared = self._values.keys() & other._values.keys()
         return not all(torch.equal(self._values[key][1], other._values[key][1]) for key in shared)
+
+    def has_moved(self) -> bool:
+        """Whether a finite weight is no longer what was copied. NaN times a rate of 0 is still NaN."""
+        pairs = ((local_part(tensor), value) for tensor, value in self._values.values())
+        return any(now is not None and is_finite(now) and not torch.equal(now.cpu(), then) for now, then in pairs)
 
     def restore(self) -> None:
         for tensor, value in self._values.values():

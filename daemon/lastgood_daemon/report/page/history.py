@@ -59,7 +59,7 @@ def statistics(bundle: Bundle) -> Statistics | None:
     shown = sorted(sorted(ranks, key=lambda rank: rank != culprit)[:_MAX_RANKS])
     for rank in shown:
         steps = bundle.load(StepHistory, f"statistics/rank-{rank}.json").steps
-        steps = [step for step in steps if fault is None or step.step <= fault]
+        steps = [step for step in incident.own_history(steps) if fault is None or step.step <= fault]
         for name in _MEASURES:
             points: list[plots.Point] = [(at.step, value) for at in steps if (value := getattr(at, name)) is not None]
             measures[name].append(Line(rank, points, is_lead=rank == culprit))
