@@ -32,6 +32,10 @@ def attach_at_startup() -> None:
         collector.hold_back()
         enter()
         inside.enter()
+        if task := inside.surroundings().task:
+            from lastgood.replay.standins.pools import InlinePools
+
+            InlinePools(task).install()
         if forks.are_wanted():
             script_imports.follow()
         when_imported("torch", _start_replay)

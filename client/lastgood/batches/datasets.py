@@ -37,6 +37,17 @@ def resolve(dataset: Any, index: int) -> list[tuple[Any, int]]:
     return levels
 
 
+def index_of(dataset: Any, inner: Any, position: int) -> int | None:
+    """The reverse of `resolve`: the index under which a dataset gives that sample of one inside it."""
+    if isinstance(dataset, Subset):
+        wanted = index_of(dataset.dataset, inner, position)
+        return next((index for index, at in enumerate(dataset.indices) if int(at) == wanted), None)
+    if isinstance(dataset, ConcatDataset):
+        parts = zip((0, *dataset.cumulative_sizes), dataset.datasets, strict=False)
+        return next((start + at for start, part in parts if (at := index_of(part, inner, position)) is not None), None)
+    return position if dataset is inner else None
+
+
 def innermost(dataset: Any) -> list[Any]:
     if isinstance(dataset, Subset):
         return innermost(dataset.dataset)

@@ -7,6 +7,7 @@ from typing import Any
 
 from lastgood.batches import refetch
 from lastgood.batches.datasets import length_of
+from lastgood.batches.patience import patience
 from lastgood.tensors import rng, torch_private
 
 
@@ -19,6 +20,7 @@ class Loader:
 
     dataset: Any = None
     has_indices = False  # so `fetch` can build a batch again
+    draws_in_rank = False  # torch's iterator draws each batch's indices just before it fetches them itself
     is_batched = True  # a batch is collated from a list of samples
     batch_size: int | None = None  # as the script has set it
     usual_size: int | None = None  # the same, or that of its batch sampler
@@ -43,7 +45,11 @@ class Loader:
         return length_of(self.original())
 
     def collate(self, samples: list[Any]) -> Any:
-        return self.collate_fn(samples if self.is_batched else samples[0])
+        with patience.limit():
+            return self.collate_fn(samples if self.is_batched else samples[0])
+
+    def indices_at(self, position: int) -> Any:
+        """The indices of the running pass's batch, for a loader whose iterator is not torch's."""
 
     def fetch(self, indices: Any, states: rng.States | None = None) -> Any:
         """Builds the batch of these indices, under the generators' `states`, and unseen by any observer."""

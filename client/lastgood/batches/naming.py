@@ -45,7 +45,7 @@ def _excerpt(text: str) -> str:
     return f'"{words[:_TEXT_SHOWN]}{"..." if len(words) > _TEXT_SHOWN else ""}"'
 
 
-def _carried_name(record: Any, may_quote: bool) -> str | None:
+def carried_name(record: Any, may_quote: bool) -> str | None:
     """A name from what the sample itself holds: a path, an id, or the start of its text."""
     entries = stored_entries(record) or {}
     parts = [record, *(part for _, _, part in children(record, ROOT))]
@@ -88,7 +88,7 @@ class Namer:
         try:
             is_table = hasattr(type(dataset), "with_format")  # Hugging Face's, whose format hides columns
             record = refetch.sample_under(dataset.with_format(None) if is_table else dataset, index, 0)
-            return _carried_name(record, self.may_quote)
+            return carried_name(record, self.may_quote)
         except Exception:  # the user's dataset decides what is raised
             return None
 

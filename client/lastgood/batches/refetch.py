@@ -10,6 +10,7 @@ import torch
 
 from lastgood.batches import rows
 from lastgood.batches.copying import copy_of
+from lastgood.batches.patience import patience
 from lastgood.batches.structure import take_apart
 from lastgood.tensors import rng, torch_private
 from lastgood.tensors.contents import as_tensor
@@ -31,7 +32,7 @@ def as_in_loader(states: rng.States | None = None) -> Iterator[None]:
     loading.is_active = True
     try:
         rng.restore(states or {})
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), patience.limit():
             yield
     finally:
         loading.is_active = was_fetching
@@ -50,7 +51,8 @@ def load(advance: Callable[[Any], Any], iterator: Any) -> Any:
 
 def samples_here(dataset: Any, indices: list[int]) -> list[Any]:
     many = getattr(dataset, "__getitems__", None)
-    return list(many(indices)) if many else [dataset[index] for index in indices]
+    with patience.limit():
+        return list(many(indices)) if many else [dataset[index] for index in indices]
 
 
 def samples_of(

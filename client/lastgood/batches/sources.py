@@ -25,6 +25,7 @@ class Source:
     key: str
     kind: SourceKind
     ordinal: int
+    task: str | None = None  # of a process pool
     passes: int = 0
     trains: bool = False  # one of its batches has reached backward
     is_forgotten: bool = False  # it is an earlier notebook cell's
@@ -66,6 +67,7 @@ class Pass:
     # Observers set these as the pass opens.
     payload: Any = None
     edits_indices: bool = False
+    on_draw: Callable[[Any], None] | None = None  # hears each batch's indices, where no worker fetches it
     in_workers: Any = None  # the observer of its workers, which is pickled for those that are spawned
     supply: Callable[[Start], Iterator[tuple[Any, Any]]] | None = None  # batches and payloads, in place of the loader's
     _last_loss: "weakref.ref[torch.Tensor] | None" = None

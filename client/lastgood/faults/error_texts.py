@@ -15,11 +15,16 @@ class KnownError:
     check: str
     meaning: str = ""
     anchor: str | None = None  # on the same line as each text; a search for it spares one for each
+    memory: str | None = None  # which has run out
 
 
 _RERUN = "Run the job under `lastgood run`, or again with CUDA_LAUNCH_BLOCKING=1, to see the op."
 _LESS_MEMORY = (
     "Lower the batch size or sequence length, and look for other processes and for tensors kept across steps."
+)
+
+_LESS_HOST_MEMORY = (
+    "Use fewer loader workers or a smaller prefetch, look for lists that grow with each step, or ask for more memory."
 )
 
 # Hints after other CUDA errors speak of "device-side assertions" too, so the last word matters.
@@ -70,6 +75,8 @@ DRIVER_MEMORY = KnownError(
     True,
     ("CUDA error: out of memory", "HIP error: out of memory", "(2) : out of memory", "[CUDA]: out of memory"),
     _LESS_MEMORY,
+    "The GPU ran out of memory.",
+    memory="gpu",
 )
 ALLOCATOR_MEMORY = KnownError(
     Family.OUT_OF_MEMORY,
@@ -77,11 +84,38 @@ ALLOCATOR_MEMORY = KnownError(
     (
         "out of memory. Tried to allocate",
         "Error: CUDA out of memory",
+        "MPS backend out of memory",
+        "Cuda failure 'out of memory'",
+        "Cuda failure 2 'out of memory'",
+        "cudaErrorMemoryAllocation",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "cupy.cuda.memory.OutOfMemoryError",
+    ),
+    _LESS_MEMORY,
+    "The GPU ran out of memory.",
+    memory="gpu",
+)
+TPU_MEMORY = KnownError(
+    Family.OUT_OF_MEMORY,
+    False,
+    ("out of memory in memory space",),
+    _LESS_MEMORY,
+    "The TPU ran out of memory.",
+    memory="tpu",
+)
+HOST_ALLOCATOR = KnownError(
+    Family.OUT_OF_MEMORY,
+    False,
+    (
         "MemoryError:",
         "DefaultCPUAllocator: can't allocate memory",
         "DefaultCPUAllocator: not enough memory",
+        "std::bad_alloc",
+        "Error: [Errno 12] Cannot allocate memory",
     ),
-    _LESS_MEMORY,
+    _LESS_HOST_MEMORY,
+    "The host ran out of memory.",
+    memory="host",
 )
 TIMEOUT = KnownError(
     Family.COLLECTIVE_TIMEOUT,
@@ -139,6 +173,7 @@ SHARED_MEMORY = KnownError(
     ),
     "Enlarge /dev/shm (`--shm-size` in Docker, a memory-backed volume in Kubernetes), or use fewer loader workers.",
     "The data loader's workers ran out of shared memory.",
+    memory="shared",
 )
 
 # Causes come before their usual consequences.
@@ -152,6 +187,8 @@ KNOWN_ERRORS = (
     DISTRIBUTION,
     ANOMALY,
     ALLOCATOR_MEMORY,
+    TPU_MEMORY,
+    HOST_ALLOCATOR,
     SHARED_MEMORY,
     PEER_ACCESS,
     TIMEOUT,
@@ -210,9 +247,19 @@ DRIVER_MISMATCH = KnownError(
 HOST_MEMORY = KnownError(
     Family.OUT_OF_MEMORY,
     False,
-    ("oom-kill event", "oom_kill event", "of memory: Killed process", "OOMKilled", "Exceeded job memory limit"),
-    "Use fewer loader workers or a smaller prefetch, look for lists that grow with each step, or ask for more memory.",
-    "The host ran out of memory, and the kernel killed a process.",
+    (
+        "oom-kill event",
+        "oom_kill event",
+        "of memory: Killed process",
+        "OOMKilled",
+        "Exceeded job memory limit",
+        "node running low on memory",
+        "due to memory pressure (OOM)",
+        "TERM_MEMLIMIT",
+    ),
+    _LESS_HOST_MEMORY,
+    "The host ran out of memory, and a process was killed for it.",
+    memory="host",
 )
 WORKER_KILLED = KnownError(
     Family.KILLED,
@@ -221,6 +268,27 @@ WORKER_KILLED = KnownError(
     f"Look for the out-of-memory killer in `dmesg`. {HOST_MEMORY.check}",
     "A data loader's worker was killed with SIGKILL, most often for want of host memory.",
     "rror:",
+)
+POOL_BROKEN = KnownError(
+    Family.KILLED,
+    False,
+    ("process pool was terminated abruptly", "by the executor was unexpectedly terminated"),
+    f"Look for the out-of-memory killer in `dmesg`, and for a segmentation fault. {_LESS_HOST_MEMORY}",
+    "A worker of a process pool was killed, or crashed.",
+    "terminated",
+)
+WRITE_FAILED = KnownError(
+    Family.WRITE_FAILED,
+    False,
+    (
+        "PytorchStreamWriter failed writing",
+        "unexpected pos ",
+        "No space left on device",
+        "Disk quota exceeded",
+        "Error while serializing: I",
+    ),
+    "Look at the free space and the quota of that folder. The last checkpoint may be cut short, so use the one before.",
+    anchor="rror:",
 )
 NCCL_LOST_PEER = KnownError(
     Family.PEER_LOST,
@@ -248,7 +316,7 @@ CANCELLED = KnownError(
 # These stand whatever else the log shows, and explain the timeouts of the other ranks.
 ENDS_FROM_OUTSIDE = (HOST_MEMORY, WORKER_KILLED)
 # Programs log these and go on, so they count only as the job's own error, or where it has none.
-WEAK_SIGNS = (NON_FINITE, SETUP, DRIVER_MISMATCH, ZERO_SCALE, CANCELLED)
+WEAK_SIGNS = (NON_FINITE, SETUP, WRITE_FAILED, POOL_BROKEN, DRIVER_MISMATCH, ZERO_SCALE, CANCELLED)
 IN_LOGS = (*KNOWN_ERRORS, *ENDS_FROM_OUTSIDE, NCCL_LOST_PEER, SCHEDULER, *WEAK_SIGNS)
 
 PEER_LOST = (

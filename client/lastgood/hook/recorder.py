@@ -1,5 +1,6 @@
 """The observer that records each batch and step in the spool, before the step runs."""
 
+import functools
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from lastgood.hook.protection.skips import Skips
 from lastgood.hook.rank.spool_writer import SpoolWriter
 from lastgood.hook.rank.start import ProcessStart, StartWriter
 from lastgood.hook.screening import Screening
+from lastgood.hook.state import fetch_notes
 from lastgood.hook.state.batch_writer import Stored
 from lastgood.hook.state.exact_state import ExactState
 from lastgood.hook.state.intake import Intake, PassNotes
@@ -151,12 +153,18 @@ class Recorder(Observer):
         for other in [other for other in self._intake.passes if other.is_over and not other.ended]:
             self._tracker.binder.drop(other.ahead)
             other.ahead = []
-        pass_.in_workers = WorkerRecorder(self._intake.open(pass_, loader).where)
+        notes = self._intake.open(pass_, loader)
+        pass_.in_workers = WorkerRecorder(notes.where, notes.record)
+        if loader.draws_in_rank:
+            pass_.on_draw = functools.partial(fetch_notes.write, self.spool.fetching, notes.fetching)
         self._screening.pass_opened(pass_.source.key)
 
     def fetch_starting(self, pass_: Pass) -> None:
         notes: PassNotes = pass_.payload
         notes.rng, notes.fetch_began = None if notes.has_workers else self._generators.read(), perf_counter()
+        notes.fetching["position"] = pass_.fetched
+        if not pass_.on_draw:
+            fetch_notes.write(self.spool.fetching, notes.fetching, None)
 
     def fetched(self, fetch: Fetch) -> None:
         pass_, kind = fetch.pass_, fetch.pass_.source.kind

@@ -7,6 +7,7 @@ from typing import Any
 
 from lastgood.intercept.boundary import boundary
 from lastgood.steps.observer import Observer
+from lastgood.system import pools
 
 Function = Callable[..., Any]
 
@@ -70,6 +71,19 @@ def run_process(original: Function) -> Function:
             raise
 
     return run
+
+
+def task_error(original: Function) -> Function:
+    """Wraps the class in which a pool's worker sends a task's error to the script."""
+
+    @functools.wraps(original)
+    def create(self: object, error: BaseException, *args: Any, **kwargs: Any) -> None:
+        original(self, error, *args, **kwargs)
+        if pools.current_task():
+            boundary.giving_up(error)
+            boundary.tell_ending(Observer.part_ended, error)
+
+    return create
 
 
 def at_exit() -> None:

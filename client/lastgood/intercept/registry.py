@@ -8,10 +8,12 @@ from importlib.util import find_spec
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from lastgood.intercept import cells, exits, model, seeds, sources, suspension
-from lastgood.intercept.loaders import accelerate, regrouping, torch_data, torchdata, workers
+from lastgood.intercept.loaders import accelerate, fastai, regrouping, torch_data, torchdata, webdataset, workers
 from lastgood.intercept.patch import Patch
 from lastgood.records.status import PatchStatus
+from lastgood.system import pools
 
+_TASK_ERROR = "sees the error that ends a pool's task"
 _SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler"
 
 PATCHES = (
@@ -27,12 +29,17 @@ PATCHES = (
     *torch_data.PATCHES,
     *accelerate.PATCHES,
     *torchdata.PATCHES,
+    *fastai.PATCHES,
+    *webdataset.PATCHES,
     Patch("IPython.core.interactiveshell:InteractiveShell.__init__", cells.new_shell, "sees cells end", True),
     Patch("sys:excepthook", exits.excepthook, "sees the error that ends the script"),
     Patch("sys:exit", exits.exit_, "sees a failing exit"),
     Patch("_sitebuiltins:Quitter.__call__", exits.quit_, "sees a failing exit() or quit()"),
     Patch("os:_exit", exits.exit_now, "sees an exit that skips atexit"),
     Patch("multiprocessing.process:BaseProcess.run", exits.run_process, "sees the error that ends a spawned rank"),
+    Patch(f"{pools.FUTURES}:_ExceptionWithTraceback.__init__", exits.task_error, _TASK_ERROR, is_optional=True),
+    Patch(f"{pools.JOBLIB}:_ExceptionWithTraceback.__init__", exits.task_error, _TASK_ERROR, is_optional=True),
+    Patch(f"{pools.POOL}:ExceptionWithTraceback.__init__", exits.task_error, _TASK_ERROR, is_optional=True),
 )
 _UNDER_POLICY = "under --on-fault skip or stop"
 GATE_PATCHES = (

@@ -1,5 +1,6 @@
 """Forks the command's process, confines it in the best mode that works, and executes the command."""
 
+import contextlib
 import errno
 import json
 import os
@@ -48,6 +49,8 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
             os.setsid()  # so that a script that signals its own group misses the supervisor
             os.dup2(output, 1)
             os.dup2(output, 2)
+        if request.gives_way:
+            _give_way()
         os.chdir(request.cwd)  # first, in case it is mounted on demand
         env = trackers.switched_off(request.env, request.scratch)
         env = env if request.network else environment.without_network(env)
@@ -67,6 +70,16 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
         tell(errno=getattr(error, "errno", None), error=getattr(error, "strerror", None) or repr(error))
     finally:
         os._exit(127)
+
+
+def _give_way() -> None:
+    """Takes the lowest priorities. The disk's follows the idle policy, and a new session is a group with its own."""
+    os.nice(19)
+    with contextlib.suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    for name, value in (("autogroup", "19"), ("oom_score_adj", "1000")):
+        with contextlib.suppress(OSError), open(f"/proc/self/{name}", "w") as setting:
+            setting.write(value)
 
 
 def _enter_overlay(request: SimpleNamespace, env: dict[str, str], _settings: dict[str, Any], report: int) -> list[str]:

@@ -41,6 +41,7 @@ class Finding:
     traceback_trusted: bool | None = None
     meaning: str = ""
     check: str = ""
+    memory: str | None = None  # which ran out: "gpu", "tpu", "host" or "shared"
     aborts: tuple[Abort, ...] = omitted(())
     was_cancelled: bool = omitted(False)  # the launcher or the scheduler tells of a signal from outside
 
@@ -99,6 +100,7 @@ class Reporter:
     host: str | None = None
     restart: int | None = None
     replays: bool = True
+    in_pool: bool = omitted(False)  # a process pool's worker, whose errors the script may catch
 
 
 @dataclass(kw_only=True)
@@ -136,7 +138,14 @@ class EndingReport(_Report):
     output: str | None = omitted()
 
 
-FaultReport = NonFiniteReport | EndingReport
+@dataclass(kw_only=True)
+class StallReport(_Report):
+    """The report of a rank that hangs in its data loader. Its step is the one that the batch was for."""
+
+    kind: Literal["stall"] = "stall"
+
+
+FaultReport = NonFiniteReport | EndingReport | StallReport
 
 
 @dataclass(kw_only=True)

@@ -28,6 +28,7 @@ class BadOperand:
     shape: list[int] = field(default_factory=list)
     dtype: str = ""
     values: list[float]
+    has_other_values: bool = omitted(False)
     count: int = 1
     total: int = 1
     low: float | None = None
@@ -108,6 +109,7 @@ class Sample(SampleName):
     fails_again: bool | None = omitted()  # whenever it is fetched; False if it depends on the draw
     bad_file: str | None = omitted()  # of the several that it reads: it passes with a good sample's in its place
     token: Token | None = omitted()
+    mixed_into: int | None = omitted()  # the index that the loader asked for, if the dataset drew this one as a partner
     mark: str = omitted("")  # by which a quarantine knows it again
 
 
@@ -137,6 +139,7 @@ class MadeBy(OpPlace):
 
     transform: str | None = None
     interpolation: str | None = None
+    by_draw: bool = omitted(False)  # no value is invalid, but the sample passes if this step alone draws other numbers
     before: ValueSummary = field(default_factory=ValueSummary)
     after: ValueSummary = field(default_factory=ValueSummary)
     source: Excerpt | None = omitted()

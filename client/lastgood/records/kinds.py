@@ -48,6 +48,7 @@ class Family(Word):
     PEER_LOST = "peer_lost", "These ranks lost their connection to a peer that had ended."
     UNUSED_PARAMETERS = "unused_parameters", "DDP waits for a gradient of every parameter, and some got none."
     SETUP = "setup", "The installed PyTorch, its libraries and the GPU's driver do not fit together."  # only in logs
+    WRITE_FAILED = "write_failed", "A checkpoint or another file could not be written."  # only in logs
     NONE = "none", "The log shows no device-side assert and no other failure that lastgood knows."
 
     @classmethod
@@ -59,7 +60,7 @@ class Family(Word):
         return family
 
 
-FAULT_FAMILIES = tuple(family for family in Family if family not in (Family.SETUP, Family.NONE))
+FAULT_FAMILIES = tuple(family for family in Family if family not in (Family.SETUP, Family.WRITE_FAILED, Family.NONE))
 
 
 class Verdict(Word):

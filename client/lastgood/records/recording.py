@@ -30,6 +30,7 @@ class BatchOrigin:
     kind: SourceKind = SourceKind.LOADER
     pass_: int = 1
     position: int = 0
+    task: str | None = omitted()  # of a process pool
 
 
 @dataclass(kw_only=True)
@@ -152,5 +153,7 @@ class Recording(Launch):
     weights: RecordedWeights = field(default_factory=RecordedWeights)
     sources: dict[str, RecordedSource] = field(default_factory=dict)
     stage_inputs: list[TensorEntry] | None = omitted()  # of a pipeline stage: their shapes, and no values
+    task: str | None = omitted()  # of a process pool, that all these steps are from
+    hangs: bool = omitted(False)  # the last step's fetch never returned
     non_finite: NonFinite | None = None
     non_finite_step: int | None = omitted()  # the job has recovered from any earlier one among `steps`

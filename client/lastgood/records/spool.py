@@ -20,6 +20,7 @@ class Identity(Launch):
     attempt: str  # shared by the ranks that were started together on this node
     restart: int
     local_ranks: int | None
+    in_pool: bool = False
     pid: int
     pid_started: int | None
     launcher: tuple[int, int | None] | None  # its pid and start
@@ -66,6 +67,17 @@ class FetchRecord(BatchOrigin):
     in_order: bool = False
     optimizer_step: int | None = None
     epoch: int | None = None
+
+
+@dataclass(kw_only=True)
+class FetchNote:
+    """The newest fetch that a rank or a loader worker has begun."""
+
+    record: FetchRecord  # as far as its pass tells
+    position: int = 0
+    indices: Indices = None
+    workers: int = 0
+    worker: int | None = None
 
 
 @dataclass(kw_only=True)

@@ -34,4 +34,5 @@ class Surroundings:
     cells: list[str] | None = None
     hidden: tuple[float, float] | None = None  # files that were last written between these times
     shown: list[str] = field(default_factory=list)  # but none in these folders
+    task: str | None = None  # of a process pool, that is to be replayed
     forgives_commands: bool = False  # a program that the script runs may fail without an exception

@@ -11,10 +11,11 @@ from lastgood.bundle import private_start, saved_state, tensors
 from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
-from lastgood.records.batches import OptimizersHeader, StageInputs, WeightsHeader
+from lastgood.records.batches import BatchHeader, OptimizersHeader, StageInputs, WeightsHeader
 from lastgood.records.captures import FaultReport
 from lastgood.records.codec import fields_of
 from lastgood.records.recording import (
+    BatchOrigin,
     Checkout,
     Launch,
     RecordedBatch,
@@ -25,6 +26,7 @@ from lastgood.records.recording import (
     Snapshot,
 )
 from lastgood.records.spool import (
+    FetchNote,
     FetchRecord,
     FrozenReason,
     Identity,
@@ -91,7 +93,8 @@ class Sealer:
             recording.kept.append(
                 add_batch(writer, spool.folder, record, f"batches/kept-{number}/batch-0", self.redactor)
             )
-        recording.sources = _sources(spool, kept)
+        _keep_to_one_task(recording, report.step)
+        recording.sources = _sources(spool, kept, recording.task)
         live = spool.folder.parent if reason else spool.folder
         if stage := documents.load(StageInputs, live / layout.STAGE_INPUTS):
             recording.stage_inputs = stage.tensors
@@ -166,6 +169,25 @@ class Sealer:
         return batches
 
 
+def add_hung_fetch(writer: BundleWriter, recording: Recording, note: FetchNote, report: FaultReport) -> None:
+    """Adds the batch that never came, of which there are only the indices."""
+    record, path = replace(note.record, position=note.position), f"batches/step-{report.step}/batch-0"
+    writer.add_document(f"{path}.json", BatchHeader(tensors=[], indices=note.indices))
+    writer.add(f"{path}.safetensors", tensors.stream([]))
+    batch = RecordedBatch(**fields_of(record, BatchOrigin), path=path, unbuilt=True, listing=record.listing)
+    recording.steps.append(RecordedStep(step=report.step, epoch=report.epoch, begun=False, batches=[batch]))
+    recording.sources[record.source], recording.hangs = _source_of(record), True
+
+
+def _keep_to_one_task(recording: Recording, step: int) -> None:
+    """Leaves out what a pool's worker did for other tasks than the one that this step is from."""
+    steps = [each for each in recording.steps if each.batches]
+    if own := next((each for each in steps if each.step >= step), steps[-1] if steps else None):
+        task = recording.task = own.batches[0].task
+        recording.steps = [each for each in recording.steps if all(batch.task == task for batch in each.batches)]
+        recording.kept = [batch for batch in recording.kept if batch.task == task]
+
+
 def _add_weights(writer: BundleWriter, spool: Path, steps: list[RecordedStep]) -> RecordedWeights:
     described = documents.load(WeightsLayout, spool / layout.WEIGHTS_LAYOUT) or WeightsLayout()
     if not described.tensors or not steps:
@@ -230,15 +252,16 @@ def _next_up(spool: SpoolReader, last_used: int, present: set[str]) -> dict[int,
     return dict(chosen.values())
 
 
-def _sources(spool: SpoolReader, kept: list[FetchRecord]) -> dict[str, RecordedSource]:
+def _source_of(fetch: FetchRecord) -> RecordedSource:
+    return RecordedSource(
+        kind=fetch.kind, ordinal=fetch.ordinal, passes=fetch.pass_, earlier_batches=fetch.earlier_batches
+    )
+
+
+def _sources(spool: SpoolReader, kept: list[FetchRecord], task: str | None) -> dict[str, RecordedSource]:
     newest = spool.fetches.newest()
     recent = filter(None, map(spool.fetches.record, range(max(1, newest - layout.STEP_SLOTS + 1), newest + 1)))
-    return {
-        fetch.source: RecordedSource(
-            kind=fetch.kind, ordinal=fetch.ordinal, passes=fetch.pass_, earlier_batches=fetch.earlier_batches
-        )
-        for fetch in (*kept, *recent)
-    }
+    return {fetch.source: _source_of(fetch) for fetch in (*kept, *recent) if fetch.task == task}
 
 
 def _prepend(writer: BundleWriter, earlier: Bundle, before: Recording, recording: Recording) -> None:

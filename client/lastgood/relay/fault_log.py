@@ -12,12 +12,12 @@ from lastgood.bundle.manifest import Bundle, new_id
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.faults.logs.scanner import LogScanner
-from lastgood.records.captures import Capture, Ending, EndingReport, FaultReport, NonFiniteReport, Reporter
+from lastgood.records.captures import Capture, Ending, EndingReport, FaultReport, NonFiniteReport, Reporter, StallReport
 from lastgood.records.kinds import Exit, Family
-from lastgood.records.spool import FrozenReason, Identity, RelayState, RelayWarning, SavedShards
+from lastgood.records.spool import FetchNote, FrozenReason, Identity, RelayState, RelayWarning, SavedShards
 from lastgood.records.steps import StepStatistics
 from lastgood.relay import leftovers, positions
-from lastgood.relay.capture import RECENT_STEPS, Sealer
+from lastgood.relay.capture import RECENT_STEPS, Sealer, add_hung_fetch
 from lastgood.relay.rank_process import RankProcess
 from lastgood.relay.stall import StallWatch
 from lastgood.settings import Settings
@@ -27,6 +27,7 @@ from lastgood.system import documents, locks
 
 _RUN_AHEAD = 100
 _LATELY = 15  # finished steps in which a non-finite value may still be the cause
+_MAX_STALLS = 2
 _OUTPUT_BYTES = 64 << 10
 
 log = logging.getLogger(__name__)
@@ -138,6 +139,7 @@ class FaultLog:
             restart=identity.restart,
             gpu_uuid=identity.device.uuid,
             replays=self._settings.replay,
+            in_pool=identity.in_pool,
         )
 
     def seal_frozen(self, identity: Identity) -> None:
@@ -157,6 +159,15 @@ class FaultLog:
             if reason and reason.state and reason.state.folder:
                 self.saved_states.append(Path(reason.state.folder))
             shutil.rmtree(folder, ignore_errors=True)
+
+    def seal_stall(self, identity: Identity, reader: SpoolReader, note: FetchNote) -> None:
+        """Keeps the first few fetches that hang. A slow file system may cause any number."""
+        count = sum(report.kind == "stall" for report in self.reports.values())
+        if count < _MAX_STALLS and note.indices is not None:
+            last = reader.statistics(newest := reader.steps.newest()) or StepStatistics(step=0)
+            reporter, epoch = self._reporter(identity, f"stall {count}"), last.epoch if note.position else None
+            report = StallReport(**vars(reporter), time=time.time(), step=newest + 1, epoch=epoch, captured=True)
+            self._add(identity, report, reader, note)
 
     def seal_ending(
         self, identity: Identity, process: RankProcess, reader: SpoolReader, stall: StallWatch | None = None
@@ -204,7 +215,7 @@ class FaultLog:
             self.saved_states.append(Path(shards.folder))
         self._add(identity, report, reader)
 
-    def _seal(self, sealer: Sealer, reader: SpoolReader, report: FaultReport) -> FaultReport:
+    def _seal(self, sealer: Sealer, reader: SpoolReader, report: FaultReport, hung: FetchNote | None) -> FaultReport:
         target = self.folder(report.id)
         if target.exists():
             self._hold(report.id)
@@ -214,13 +225,15 @@ class FaultLog:
             self._locks[report.id] = locks.acquire(writer.folder / state.CAPTURE_LOCK)
             earlier = self.capture(report.continues) if report.kind == "ending" else None
             recording = sealer.fill(writer, reader, report, earlier, stale=report.problem is not None)
+            if hung:
+                add_hung_fetch(writer, recording, hung, report)
             writer.commit(target, Capture(id=report.id, report=report), recording)
         return report
 
-    def _add(self, identity: Identity, report: FaultReport, reader: SpoolReader) -> None:
+    def _add(self, identity: Identity, report: FaultReport, reader: SpoolReader, hung: FetchNote | None = None) -> None:
         if report.captured:
             try:
-                report = self._seal(self.sealer(identity), reader, report)
+                report = self._seal(self.sealer(identity), reader, report, hung)
             except Exception as error:  # the fault is still reported
                 log.exception("cannot seal fault %s", report.id)
                 why = getattr(error, "strerror", None) or repr(error)

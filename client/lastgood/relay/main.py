@@ -18,7 +18,7 @@ from lastgood.bundle.manifest import Bundle
 from lastgood.records.codec import from_json
 from lastgood.records.positions import Position
 from lastgood.records.spool import Identity, RelayWarning, StartedWith
-from lastgood.relay import channel, leftovers, positions
+from lastgood.relay import channel, hung_fetch, leftovers, positions
 from lastgood.relay.fault_log import FaultLog
 from lastgood.relay.link import Link
 from lastgood.relay.messages import step_messages, wire_text
@@ -75,7 +75,7 @@ class Relay:
 
     def _report(self, first: bool) -> Any:
         """Runs on the link's thread. A new stream may reach a new daemon, so it hears of every open fault again."""
-        alive, identity, faults = self._alive, self._identity, self._faults
+        alive, identity, faults, position = self._alive, self._identity, self._faults, self._position
         report = v1.RankReport(
             identity=v1.RankIdentity(
                 session=self._spool.name,
@@ -102,14 +102,14 @@ class Relay:
             alive=alive,
             job_over=not alive and self._process.is_job_over(),
             in_pass=self._tail.in_pass,
-            stalled=alive and self._position is not None,
-            stack=wire_text(self._redactor.text(self._stall.stack)) if self._position else "",
-            position_json=documents.encode(self._position) if self._position else "",
+            stalled=alive and position is not None,
+            stack=wire_text(self._redactor.text(self._stall.stack)) if position else "",
+            position_json=documents.encode(position) if position else "",
             steps_begun=self._begun,
             dropped_steps=self._tail.dropped,
             skipped_samples=self._tail.skipped,
             limits_json=self._tail.limits(),
-            memory_bytes=self._process.memory_bytes() if alive else 0,
+            memory_bytes=processes.resident_bytes(identity.pid) if alive else 0,
         )
         report.state.CopyFrom(state_now)
         return report
@@ -165,6 +165,9 @@ class Relay:
             self._position = None
         elif self._position is None:
             found = positions.position_of(self._identity.rank, self._reader, stall.stack, stall.waits_in)
+            if hung := hung_fetch.find(self._reader, self._identity.pid, stall.stack):
+                found.fetching = hung[0]
+                self._faults.seal_stall(self._identity, self._reader, hung[1])
             self._position = self._redactor.document(found)
 
     def _free_spool(self) -> None:
@@ -204,7 +207,7 @@ class Relay:
         if self._replayer and self._replayer.order.order_id != wanted:
             self._replayer.cancelled = True
             self._replayer = self._replayer if self._replayer.is_alive() else None
-        if wanted and not self._replayer and not self._alive:
+        if wanted and not self._replayer and (orders.replay.beside_job or not self._alive):
             start = (self._identity, self._variables, self._settings, self._redactor)
             capture = self._faults.capture(orders.replay.fault_id)
             self._replayer = Replayer(orders.replay, capture, start, self._attach, self._link.send_now)

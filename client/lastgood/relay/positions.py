@@ -4,6 +4,7 @@ import re
 
 from lastgood.records.captures import Ending
 from lastgood.records.kinds import SourceKind
+from lastgood.records.places import Place
 from lastgood.records.positions import Position
 from lastgood.records.spool import FetchRecord
 from lastgood.spool.layout import STEP_SLOTS
@@ -45,11 +46,17 @@ def _newest_training_fetch(reader: SpoolReader) -> FetchRecord | None:
     return last if last is None or last.optimizer_step else next(filter(lambda each: each.optimizer_step, loaded), last)
 
 
+def place_in(stack: str) -> Place | None:
+    return frames.first_of_user(frame for frame in frames_in(stack) if "/torch/" not in frame[0])
+
+
 def position_of(rank: int, reader: SpoolReader, stack: str, waits_in: str | None) -> Position:
-    place = frames.first_of_user(frame for frame in frames_in(stack) if "/torch/" not in frame[0])
-    position = Position(rank=rank, step=reader.steps.newest(), waits_in=waits_in, place=place)
+    position = Position(rank=rank, step=reader.steps.newest(), waits_in=waits_in, place=place_in(stack))
+    position.counts = reader.counts.record(reader.counts.newest())
     if fetch := _newest_training_fetch(reader):
         notices = filter(None, map(reader.events.record, reader.events.after(0)))
         position.batches = fetch.position + 1
+        if position.counts:
+            position.counts.fetches = fetch.earlier_batches + position.batches
         position.loader_ended = any(notice.ended_pass == (fetch.source, fetch.pass_) for notice in notices)
     return position

@@ -9,8 +9,6 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from lastgood.records.captures import Ending
 from lastgood.records.kinds import Exit
 from lastgood.records.spool import EndingNotes, Identity
@@ -90,12 +88,6 @@ class RankProcess:
             and self.is_alive()
         ):
             time.sleep(0.01)  # not a busy loop, should the descriptor be that of an earlier process with this pid
-
-    def memory_bytes(self) -> int:
-        try:
-            return psutil.Process(self.identity.pid).memory_info().rss
-        except psutil.Error:
-            return 0
 
     def is_job_over(self) -> bool:
         launcher = self.identity.launcher

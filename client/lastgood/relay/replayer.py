@@ -17,12 +17,13 @@ from lastgood.records.replays import ConfirmPlan
 from lastgood.records.spool import Identity
 from lastgood.redaction.redactor import Redactor
 from lastgood.relay.messages import wire_text
-from lastgood.replay import exchange, verdict
+from lastgood.replay import beside, exchange, verdict
 from lastgood.replay.driver import Driver, rank_variables
 from lastgood.replay.launch import Launcher
 from lastgood.replay.surroundings import of_job
 from lastgood.settings import Settings
 from lastgood.system import documents
+from lastgood.system.processes import resident_bytes
 from lastgood_protos import v1
 
 
@@ -82,13 +83,18 @@ class Replayer(threading.Thread):
             self.order.gpu_uuid or (None if by_index is None else str(by_index)),
             on_progress=self._tell,
             goes_on=lambda: not self.cancelled,
-            surroundings=of_job.as_job_started(start, time.time(), of_job.edited_sources(start)),
+            surroundings=of_job.as_job_started(start, time.time(), of_job.edited_sources(start), self._capture),
         )
+        if self.order.beside_job:
+            if reason := beside.lack_of_room(resident_bytes(identity.pid)):
+                self._result = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason)
+                return
+            launcher.is_beside_job, launcher.device = True, device.type if self.order.gpu_uuid else "cpu"
         family = Family(self.order.family) if self.order.family else None
         if report.kind == "ending":
             plan = ConfirmPlan(family=family, error=report.ending.error, signal=report.ending.signal)
         else:
-            plan = ConfirmPlan(family=family, error=report.error)
+            plan = ConfirmPlan(family=family, error=report.error if report.kind == "non_finite" else None)
         with contextlib.closing(launcher):
             self._drive(Driver(self._capture, launcher, plan), launcher)
 

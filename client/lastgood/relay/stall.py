@@ -62,6 +62,17 @@ def _catches(pid: int, number: int) -> bool:
     return not caught or bool(int(caught[1], 16) >> (number - 1) & 1)
 
 
+def read_stack(process: psutil.Process, folder: Path) -> str:
+    """Asks a rank or a loader worker for its stack, which it writes into its folder."""
+    path, status = folder / layout.STACK, process.status()
+    if not _catches(process.pid, layout.STACK_SIGNAL):
+        return f"(no stack; the process is {status}, and is exiting or runs another program)"
+    os.truncate(path, 0)
+    process.send_signal(layout.STACK_SIGNAL)
+    time.sleep(_ANSWER_SECONDS)
+    return path.read_text(errors="replace")[:8000].strip() or f"(no answer; the process is {status})"
+
+
 class StallWatch:
     """Notices that a rank stands still. `stack` and `waits_in` are from the last look since it made progress."""
 
@@ -107,7 +118,7 @@ class StallWatch:
                     io += process.io_counters().read_chars + process.io_counters().write_chars
             now = time.monotonic()
             self._ask_for_collectives()
-            stack = self._read_stack(rank.status())
+            stack = read_stack(rank, self._spool)
         except (psutil.Error, OSError):
             return None
         newest = self._reader.steps.newest()
@@ -122,12 +133,3 @@ class StallWatch:
             questions = os.open(self._spool / layout.QUESTIONS, os.O_WRONLY | os.O_NONBLOCK)
             with open(questions, "wb", buffering=0) as pipe:
                 pipe.write(b"?")
-
-    def _read_stack(self, status: str) -> str:
-        path = self._spool / layout.STACK
-        if not _catches(self._pid, layout.STACK_SIGNAL):
-            return f"(no stack; the process is {status}, and is exiting or runs another program)"
-        os.truncate(path, 0)
-        os.kill(self._pid, layout.STACK_SIGNAL)
-        time.sleep(_ANSWER_SECONDS)
-        return path.read_text(errors="replace")[:8000].strip() or f"(no answer; the process is {status})"

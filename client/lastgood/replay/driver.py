@@ -148,7 +148,7 @@ class Driver:
         """
         began, started, launcher = time.time(), time.monotonic(), self._launcher
         steps = [step for step in self._steps if until is None or step <= until]
-        rerun &= self._plan.family != Family.HOST_ERROR  # it may be an ordinary bug, which is not worth the wait
+        rerun &= self._plan.family not in (Family.HOST_ERROR, Family.STALL)  # neither is worth the wait
         self._fetch_shards()
         try:
             found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)

@@ -14,7 +14,7 @@ from lastgood.isolation.process import Outcome, Sandbox
 from lastgood.records.codec import from_json
 from lastgood.records.replays import Plan, ProcessResult, Progress, ReproPlan
 from lastgood.records.start import Surroundings
-from lastgood.replay import exchange
+from lastgood.replay import beside, exchange
 from lastgood.settings import Settings
 from lastgood.system import documents, environment
 from lastgood.system.processes import FATAL_SIGNALS, memory_limit
@@ -56,11 +56,13 @@ class Launcher:
     on_progress: Callable[[str], None] = lambda _: None
     goes_on: Callable[[], bool] = lambda: True
     surroundings: Surroundings = field(default_factory=Surroundings)
+    is_beside_job: bool = False  # which still runs, and comes first
     outcome: Outcome | None = field(default=None, init=False)
     _sandbox: Sandbox | None = field(default=None, init=False)
     _started_as: object = field(default=None, init=False)  # what a plan must have in common with that one's first
     _trained: list[tuple[float, float]] = field(default_factory=list, init=False)  # when its forks did
     _may_fork: bool = field(default=True, init=False)
+    _is_crowded: bool = field(default=False, init=False)
     _shown: str | None = field(default=None, init=False)
 
     @property
@@ -80,7 +82,8 @@ class Launcher:
         if progress and progress.message != self._shown:
             self._shown = progress.message
             self.on_progress(progress.message)
-        return self.goes_on()
+        self._is_crowded |= self.is_beside_job and beside.room() < 0
+        return self.goes_on() and not self._is_crowded
 
     def close(self) -> None:
         if self._sandbox:
@@ -89,13 +92,15 @@ class Launcher:
 
     def _open(self, command: list[str], variables: dict[str, str], *, is_interactive: bool, may_fork: bool) -> Sandbox:
         self.close()
+        limit = self.settings.replay_memory_limit or int(_MEMORY_SHARE * memory_limit())
         self._sandbox = Sandbox(
             command,
             cwd=self.cwd,
             env=variables,
             exchange=self.folder,
             log=None if is_interactive else self.folder / exchange.LOG,
-            memory_limit=self.settings.replay_memory_limit or int(_MEMORY_SHARE * memory_limit()),
+            memory_limit=min(limit, max(0, beside.room())) if self.is_beside_job else limit,
+            gives_way=self.is_beside_job,
             network=self.settings.replay_network,
             mode=self.settings.isolation,
             may_fork=may_fork and not is_interactive,
@@ -143,6 +148,8 @@ class Launcher:
         """Why the last process ended before `goal`."""
         if result.problem:
             return result.problem
+        if self._is_crowded or (self.is_beside_job and result.ended_by == "memory"):
+            return "it was ended to leave the running job its memory"
         if result.ended_by != "exit":
             return _ENDED_BY[result.ended_by].format(time_limit)
         if error := result.error:

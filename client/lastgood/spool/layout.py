@@ -38,6 +38,7 @@ WEIGHTS = "weights"
 WEIGHTS_LAYOUT = "weights.json"
 WEIGHTS_HEADER = 4096  # one float64 per slot: the step, plus a half if taken at the fault
 SHARDS = "shards.json"  # written for another rank's fault
+WORKERS = "workers"  # a folder for each loader worker, by its pid, with its STACK and its ring "fetching"
 STAGE_INPUTS = "stage.json"
 FROZEN_PREFIX = "frozen-"
 FROZEN_REASON = "reason.json"
@@ -56,6 +57,8 @@ RINGS = {  # name: slots, bytes per slot
     "rng": (256, 10304),
     "rates": (128, 9 * MAX_RATES + 32),
     "events": (128, 4096),
+    "fetching": (2, 8192),
+    "counts": (2, 256),
 }
 ROW_WIDTH = 32  # float64 cells per step in VALUES: the commit word, then what the device measured
 FIXED_BYTES = sum(slots * size for slots, size in RINGS.values()) + STEP_SLOTS * ROW_WIDTH * 8

@@ -4,7 +4,8 @@ import struct
 from pathlib import Path
 
 from lastgood.records.faults import StepValues
-from lastgood.records.spool import FetchRecord, Notice, StepBegun, StepEnded
+from lastgood.records.positions import Counts
+from lastgood.records.spool import FetchNote, FetchRecord, Notice, StepBegun, StepEnded
 from lastgood.records.steps import FieldStatistics, StepStatistics, is_non_finite
 from lastgood.spool import layout
 from lastgood.spool.ring import RingReader, open_mapped
@@ -43,11 +44,22 @@ class SpoolReader:
         self.rng = RingReader(folder, "rng", dict[str, bytes])
         self.rates = RingReader(folder, "rates", list[float | None])
         self.events = RingReader(folder, "events", Notice)
+        self.fetching = RingReader(folder, "fetching", FetchNote)
+        self.counts = RingReader(folder, "counts", Counts)
         self._values = open_mapped(folder / layout.VALUES, layout.STEP_SLOTS * _ROW.size)
 
     def close(self) -> None:
         """Gives back the descriptors of its mappings. From then on it reads as an empty spool."""
-        for ring in (self.fetches, self.steps, self.ends, self.rng, self.rates, self.events):
+        for ring in (
+            self.fetches,
+            self.steps,
+            self.ends,
+            self.rng,
+            self.rates,
+            self.events,
+            self.fetching,
+            self.counts,
+        ):
             ring.close()
         self._values = bytes(len(self._values))
 

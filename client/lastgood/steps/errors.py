@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterable
 
 from lastgood.batches import refetch
+from lastgood.batches.patience import LoaderHang
 from lastgood.errors import BadBatchError, StoppedAtGateError
 from lastgood.faults.errors import ErrorClass, classify_error
 from lastgood.records.captures import ErrorReport
@@ -74,7 +75,7 @@ def describe_error(error: BaseException, outer: Iterable[frames.Frame] = ()) -> 
     return ErrorReport(
         type=name,
         message=message[:2000],
-        family=None if in_loader else kind.family,
+        family=Family.STALL if isinstance(chosen, LoaderHang) else None if in_loader else kind.family,
         on_device=kind.on_device,
         peer_lost=any(kind.peer_lost for kind in kinds),
         interrupted=any(isinstance(link, KeyboardInterrupt) for link in chain),
@@ -101,5 +102,5 @@ def is_worth_a_replay(error: ErrorReport, good_steps: int) -> bool:
 
 def signature(error: ErrorReport) -> str:
     """The same for two errors of one cause, whatever values their messages give."""
-    place = error.place or Place()
+    place = Place() if error.type == LoaderHang.__name__ else error.place or Place()  # which is anywhere in its loop
     return f"{error.type} {place.file}:{place.line} {place.inner}"

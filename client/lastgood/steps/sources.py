@@ -13,7 +13,8 @@ _MAX_ALIKE = 32
 
 
 class Sources:
-    def __init__(self) -> None:
+    def __init__(self, task: str | None = None) -> None:
+        self.task = task
         self.by_key: dict[str, Source] = {}
         self._of_kind: Counter[SourceKind] = Counter()
         self._loose_passes: dict[str, Pass] = {}
@@ -22,7 +23,7 @@ class Sources:
         if key not in self.by_key:
             if len(self.by_key) >= _MAX_SOURCES:
                 self._of_kind[self.by_key.popitem()[1].kind] -= 1
-            self.by_key[key] = Source(key, kind, self._of_kind[kind])
+            self.by_key[key] = Source(key, kind, self._of_kind[kind], self.task)
             self._of_kind[kind] += 1
         return self.by_key[key]
 

@@ -21,7 +21,7 @@ from lastgood.steps.models import Models, Root
 from lastgood.steps.observer import Inputs, Step, StepEnd, StepPart, Subject
 from lastgood.steps.sources import Sources
 from lastgood.steps.unused_losses import named_loss, unused_loss
-from lastgood.system import frames
+from lastgood.system import frames, pools
 from lastgood.tensors import cuda_state, torch_private
 
 _MAX_PENDING = 128
@@ -60,10 +60,18 @@ class StepTracker(Subject):
         self.step, self.steps, self.updates, self._marks_steps = None, 0, 0, False
         self.histories, self.regrouped = Histories(self.models), None
 
+    def _follow_task(self) -> None:
+        """Counts passes from here if a pool's worker has gone on to another task, since a replay runs only one."""
+        if (task := pools.current_task()) != self.sources.task:
+            self.end_step("loader")
+            self.binder.drop(self.binder.pending)
+            self.sources = Sources(task)
+
     # Loaders
 
     def open_pass(self, loader: Loader, held: bool) -> Pass:
         """Opens a pass. It is `held` by a wrapper that fetches ahead, and that will call `handed_over`."""
+        self._follow_task()
         self.audience.batches_coming()
         pass_ = self.sources.new_pass(loader, held)
         # A prefetcher over an endless loop still holds the last batch of the pass before.
@@ -155,8 +163,11 @@ class StepTracker(Subject):
 
     def forward_starting(self, module: torch.nn.Module, inputs: Inputs) -> Inputs:
         """Returns the inputs that the module is to get."""
-        generation, step = self.models.generation, self.step
+        generation = self.models.generation
         name = (root := self.models.see(module)).name
+        if generation != self.models.generation:
+            self._follow_task()
+        step = self.step
         is_over = step is None or step.backwards > 0 or step.first_module == id(module)
         if not (self.binder.pending and self._bind(inputs, module, is_over, "model")):
             if step and step.first_module == id(module):

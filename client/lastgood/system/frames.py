@@ -250,6 +250,11 @@ def harmless_variable(frame: Frame, name: str) -> Any:
     return frame.live.f_locals.get(name) if is_readable else None
 
 
+def variables_of_pool_loop(frame: Frame) -> Mapping[str, Any]:
+    """The variables of a process pool's own loop. It never calls `locals()`, so reading them changes nothing."""
+    return frame.live.f_locals
+
+
 def passed_through(error: BaseException, functions: Iterable[Callable[..., Any]]) -> bool:
     codes = {id(getattr(function, "__code__", None)) for function in functions}
     return any(id(frame.live.f_code) in codes for frame in raised_through(error))

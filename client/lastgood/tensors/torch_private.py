@@ -1,8 +1,9 @@
 """The private torch APIs that lastgood uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -334,3 +335,18 @@ def is_loss_for_weights(outputs: Any, *args: Any, accumulate_grad: bool = True, 
     if accumulate_grad or len(args) < 4 or args[2] or len(outputs) != 1 or not args[3]:
         return False
     return type(outputs[0]) is torch.Tensor and outputs[0].dim() == 0 and type(args[3][0]) is torch.nn.Parameter
+
+
+def leave_idle(iterator: Any, loader: Any) -> None:
+    """Gives an iterator whose `__init__` has not run what its `__len__` and `__del__` need."""
+    iterator._index_sampler, iterator._shutdown = loader._index_sampler, True
+
+
+@contextlib.contextmanager
+def as_worker(number: int, count: int, dataset: Any) -> Iterator[None]:
+    """Makes `get_worker_info` answer as in that worker of a loader."""
+    worker_module._worker_info = worker_module.WorkerInfo(id=number, num_workers=count, seed=number, dataset=dataset)
+    try:
+        yield
+    finally:
+        worker_module._worker_info = None

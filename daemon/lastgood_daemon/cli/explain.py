@@ -41,7 +41,13 @@ def main(options: argparse.Namespace) -> int:
 
 def render(finding: Finding) -> str:
     failed = finding.family != Family.NONE
-    has_traceback = failed and finding.family not in (Family.KILLED, Family.CRASH, Family.SETUP, Family.OUT_OF_MEMORY)
+    has_traceback = failed and finding.family not in (
+        Family.KILLED,
+        Family.CRASH,
+        Family.SETUP,
+        Family.OUT_OF_MEMORY,
+        Family.WRITE_FAILED,
+    )
     has_traceback &= "NVRM" not in (finding.error or "")
     rank = "not named in the log" + (f" ({finding.process})" if finding.process else "")
     place = ", ".join(part for part in (finding.kernel, finding.source_file) if part)

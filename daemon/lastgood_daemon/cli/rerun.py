@@ -175,7 +175,7 @@ def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, L
         launcher = Launcher(command, cwd, {**os.environ, **variables}, settings, scratch, device, gpu, shown)
         incident = bundle.incident
         ended = max(incident.time or 0, (incident.replay and incident.replay.time) or 0)
-        launcher.surroundings = of_job.as_job_started(private_start.load(bundle, settings.state_dir), ended, sources={})
+        launcher.surroundings = of_job.as_job_started(private_start.load(bundle, settings.state_dir), ended, {}, bundle)
         with contextlib.closing(launcher):
             yield bundle, launcher
 

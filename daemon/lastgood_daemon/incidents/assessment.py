@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from lastgood.records.captures import EndingReport, ErrorReport, FaultReport, JobEnd, NonFiniteReport
+from lastgood.records.captures import EndingReport, ErrorReport, FaultReport, JobEnd, NonFiniteReport, StallReport
 from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Role
-from lastgood.records.positions import Position, short_of_data
+from lastgood.records.positions import Position, departure
 from lastgood_daemon.incidents.deaths import Death, read_deaths, was_cancelled
 
 _OWN = (NonFinite.LOSS, None)  # a rank's own loss, or its own guard
@@ -32,6 +32,7 @@ class StalledRank(Circumstances):
     stack: str
     in_pass: bool
     position: Position
+    report: StallReport | None = None
 
 
 @dataclass(frozen=True)
@@ -136,15 +137,17 @@ def _assess_victims(deaths: list[Death], all_here: bool) -> Assessment | None:
         return None
     lead = min(timed_out or lost, key=lambda report: report.time)
     positions = [death.report.position for death in deaths if death.report.position]
-    holders = short_of_data(positions)
+    holders = left.ranks if (left := departure(positions)) else []
     if timed_out and not holders:
         holders = [report.rank for report in others if report.steps_begun < lead.steps_begun or all_here]
     if all_here and not (timed_out or holders):
         return None
     family = Family.COLLECTIVE_TIMEOUT if timed_out else Family.PEER_LOST
     role = Role.SUSPECT if holders or all_here else Role.VICTIM
-    error, reason = lead.ending.error, "no rank on this node failed by itself"
     rank = holders[0] if len(holders) == 1 else None
+    own = next((death.report for death in deaths if death.report.rank == rank), lead)
+    error, reason = own.ending.error or lead.ending.error, "no rank on this node failed by itself"
+    lead = own
     return Assessment(
         family, role, lead, rank, error=error, reason=reason, positions=positions if timed_out or holders else []
     )
@@ -154,17 +157,19 @@ def assess_stall(ranks: list[StalledRank]) -> Assessment | None:
     """The rank that waits for nobody holds the others up. Failing that, the one that has begun the fewest steps."""
     positions = [rank.position for rank in ranks]
     holders = [rank for rank in ranks if not rank.position.waits_in]
-    if len(holders) == len(ranks) and not any(rank.in_pass for rank in ranks):
+    if len(holders) == len(ranks) and not any(rank.in_pass or rank.position.fetching for rank in ranks):
         return None  # training is over, and the script does something else
     steps = [rank.step for rank in ranks]
+    left = departure(positions)
+    holders = holders or [rank for rank in ranks if left and rank.rank in left.ranks]
     holders = holders or [rank for rank in ranks if rank.step == min(steps) < max(steps)]
     lead = (holders or ranks)[0]
     is_elsewhere = not holders and len(ranks) < lead.world_size
     role = Role.CULPRIT if len(holders) == 1 else Role.VICTIM if is_elsewhere else Role.SUSPECT
     rank = lead.rank if len(holders) == 1 or len(ranks) == lead.world_size == 1 else None
-    return Assessment(
-        Family.STALL, role, lead, rank, reason="a replay of one rank cannot show a stall", positions=positions
-    )
+    suspects: list[FaultReport] = [each.report for each in holders if each.report and each.report.captured]
+    reason = "it waits for a replay of its data loader" if suspects else "a replay of one rank cannot show this stall"
+    return Assessment(Family.STALL, role, lead, rank, suspects[:1], reason=reason, positions=positions)
 
 
 def assess_log(lead: Circumstances, end: JobEnd) -> Assessment | None:

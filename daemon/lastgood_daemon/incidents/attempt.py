@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from lastgood.bundle.manifest import new_id
-from lastgood.records.captures import EndingReport, FaultReport, JobEnd, NonFiniteReport
+from lastgood.records.captures import EndingReport, FaultReport, JobEnd, NonFiniteReport, StallReport
 from lastgood.records.kinds import Exit, Family
 from lastgood_daemon.incidents import assessment, deaths, joining, replays
 from lastgood_daemon.incidents.case import Case
@@ -91,6 +91,8 @@ class Attempt:
     def case_of(self, report: FaultReport) -> Case | None:
         if isinstance(report, EndingReport):
             return next((case for case in self.cases if case.takes_endings), None)
+        if isinstance(report, StallReport):
+            return next((case for case in self.cases if case.assessment and report in case.assessment.suspects), None)
         return next((case for case in self.cases if report in case.non_finite), None)
 
     def open_case(self, fault_ids: list[str], now: float) -> Case:
@@ -159,7 +161,8 @@ class Attempt:
             case.move(Stage.DISMISSED)  # it was the aftermath of something harmless
         lead = found and found.lead
         is_mute = isinstance(lead, EndingReport) and (deaths.is_abort(lead) or lead.ending.how == Exit.KILLED)
-        case.awaits_log = is_mute and bool(self.run) and self.end is None and now - case.opened < _LOG_SECONDS
+        is_due = now - case.opened < _LOG_SECONDS if is_mute else case.may_be_caught
+        case.awaits_log = is_due and bool(self.run) and self.end is None
         reports: list[FaultReport] = [*case.non_finite, *endings]
         for rank in self.ranks:
             ids = [r.id for r in reports if r.id in rank.fault_steps]
@@ -172,12 +175,23 @@ class Attempt:
         if not self.endings() and (case := self._stalls.begin(alive, now)):
             self.cases.append(case)
 
+    def _replay_hung_fetch(self, case: Case) -> None:
+        for report in case.assessment.suspects if case.assessment else ():
+            if (
+                report.replays
+                and not (case.replays.running or case.replays.finished)
+                and (rank := self.rank_of(report.id))
+            ):
+                case.replays.start(replays.Replay(report, None, is_beside_job=True), rank, Family.STALL)
+
     def advance(self, case: Case, now: float, busy_gpus: set[str]) -> None:
         """Starts, follows or gives up a case's replays."""
         if running := case.replays.running:
             case.replays.collect(self.is_gone(running.rank, now))
         if running and running.replay.gpu in busy_gpus:
             case.replays.stop("another rank started on its GPU")
+        if case.stage is Stage.STALLED:
+            return self._replay_hung_fetch(case)
         if case.assessment is None or not case.stage.is_open or case.replays.running or not self.is_over(now):
             return
         suspects = [r for r in case.assessment.suspects if (rank := self.rank_of(r.id)) and not self.is_gone(rank, now)]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lastgood.bundle.manifest import Bundle
-from lastgood.records.captures import JobEnd, NonFiniteReport
+from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport
 from lastgood.records.gpus import Telemetry
 from lastgood.records.incidents import Hardware, Incident
 from lastgood.records.kinds import Claim, Family, Verdict
@@ -94,6 +94,13 @@ class Case:
         error = self.assessment and self.assessment.error
         on_host = bool(error and error.family in (Family.INDEX_RANGE, Family.HOST_ERROR) and not error.on_device)
         return on_host and self.stage.is_open and not self.non_finite
+
+    @property
+    def may_be_caught(self) -> bool:
+        """Whether it is the error of a pool's task, which counts only if the job ends with it."""
+        found = self.assessment
+        is_tasks = found and isinstance(found.lead, EndingReport) and found.lead.in_pool
+        return bool(found and is_tasks and found.error and not found.error.on_device)
 
     @property
     def is_ordinary_bug(self) -> bool:

@@ -34,6 +34,11 @@ _MAX_UPLOADS = 64  # per case
 log = logging.getLogger(__name__)
 
 
+def _fail_alike(one: Case, other: Case) -> bool:
+    first, second = (case.assessment and case.assessment.error for case in (one, other))
+    return bool(first and second and (first.type, first.place) == (second.type, second.place))
+
+
 class Coordinator:
     """Holds the ranks and their incidents. All relays wait for `lock`, so nothing may touch a disk or GPU under it."""
 
@@ -272,8 +277,14 @@ class Coordinator:
         waiting = [
             other for other in self._cases(case.owner, attempt.run) if other.stage.is_open and other.takes_endings
         ]
+        earlier = waiting[: waiting.index(case)] if case in waiting else []
+        if attempt.run and case.may_be_caught and any(_fail_alike(case, other) for other in earlier):
+            case.move(Stage.DISMISSED)  # as each fold does that meets one bad sample
         if attempt.run and not attempt.is_over(now) and case in waiting[:-_MAX_WAITING_CASES]:
-            case.move(Stage.CLOSED, "the job was restarted too often to keep this one waiting")
+            case.move(
+                Stage.DISMISSED if case.may_be_caught else Stage.CLOSED,
+                "the job was restarted too often to keep this one waiting",
+            )
         if case.stage is Stage.CLOSED and case.is_ordinary_bug:
             if case.assessment and (leader := case.replays.leader):
                 case.headline = text.ordinary_bug(case.assessment.error, leader[1])

@@ -11,7 +11,7 @@ _BY_EXIT = {Exit.FATAL_SIGNAL: Family.CRASH, Exit.KILLED: Family.KILLED, Exit.OU
 # What output may show beside a rank's fault, without being its cause.
 _BESIDE = (
     *(Family.NONE, Family.OUT_OF_MEMORY, Family.KILLED, Family.CRASH, Family.NON_FINITE, Family.SETUP),
-    *(Family.PEER_LOST, Family.COLLECTIVE_TIMEOUT),
+    *(Family.PEER_LOST, Family.COLLECTIVE_TIMEOUT, Family.WRITE_FAILED),
 )
 _SIGNAL_SLACK_SECONDS = 5  # relays may notice two signals in the wrong order
 _LAUNCHER_SECONDS = 1
@@ -52,6 +52,14 @@ def _aborted(report: EndingReport, finding: Finding | None) -> Death | None:
     return Death(report, Family.HARDWARE, is_doubtful=True) if reasons else None
 
 
+def _is_pools_own_doing(report: EndingReport, end: JobEnd) -> bool:
+    """A script may catch a task's error, and a pool then kills its workers. It complains if somebody else does."""
+    if error := report.ending.error:
+        return end.exit_code == 0 and not error.on_device
+    is_told = end.finding is not None and end.finding.family in (Family.KILLED, Family.OUT_OF_MEMORY)
+    return report.ending.how == Exit.KILLED and not is_told
+
+
 def _death(report: EndingReport, end: JobEnd) -> Death:
     finding, error = report.finding or end.finding, report.ending.error
     if is_abort(report) and (death := _aborted(report, finding)):
@@ -63,6 +71,8 @@ def _death(report: EndingReport, end: JobEnd) -> Death:
         family = None
     if family in VAGUE and finding and finding.family not in _BESIDE:
         family = finding.family if finding.is_assert or not finding.family.is_assert else family
+    if report.in_pool and _is_pools_own_doing(report, end):
+        family = None
     met_peers_memory = bool(error and any(text in error.message for text in PEER_ACCESS.texts))
     return Death(report, family, bool(error and error.peer_lost), met_peers_memory)
 

@@ -21,6 +21,8 @@ def _share_a_nan(one: NonFiniteReport, other: NonFiniteReport) -> bool:
 
 
 def _is_same_fault(report: FaultReport, other: FaultReport) -> bool:
+    if report.kind == "stall" or other.kind == "stall":
+        return False
     if isinstance(report, EndingReport):
         return isinstance(other, EndingReport) or report.continues == other.id
     if isinstance(other, NonFiniteReport) and (report.drop or other.drop):

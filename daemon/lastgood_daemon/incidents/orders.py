@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lastgood.records.captures import EndingReport
+from lastgood.records.captures import EndingReport, StallReport
 from lastgood.records.kinds import Exit
 from lastgood_daemon.incidents.attempt import Attempt
 from lastgood_daemon.incidents.ranks import Rank
@@ -14,7 +14,10 @@ def orders_for(attempt: Attempt, rank: Rank) -> Any:
     for fault_id, report in rank.reports.items():
         case = attempt.case_of(report)
         if case is None:
-            if isinstance(report, EndingReport) and _is_harmless(attempt, report):
+            is_over = isinstance(report, StallReport) and (
+                report.step <= rank.state.steps_begun or not rank.state.alive
+            )
+            if is_over or (isinstance(report, EndingReport) and _is_harmless(attempt, report)):
                 orders.release.append(fault_id)
         elif case.stage.is_done:
             orders.release.append(fault_id)

@@ -24,6 +24,7 @@ class Replay:
     rerun: bool = False
     second_gpu: bool = False
     diagnose: bool = True
+    is_beside_job: bool = False
 
     @property
     def key(self) -> tuple[str, str | None, bool]:
@@ -95,6 +96,7 @@ class Replays:
             gpu_uuid=replay.gpu,
             rerun=replay.rerun,
             diagnose=replay.diagnose,
+            beside_job=replay.is_beside_job,
         )
         self.running, self.progress = Running(replay, rank, order, time.monotonic()), "replaying"
 

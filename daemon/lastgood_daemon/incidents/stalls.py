@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from lastgood.bundle.manifest import new_id
-from lastgood.records.captures import EndingReport
+from lastgood.records.captures import EndingReport, StallReport
 from lastgood.records.kinds import Exit, Family, Role
 from lastgood.records.positions import Position
 from lastgood.relay.positions import wait_shown_by
@@ -42,11 +42,13 @@ class Stalls:
         if went_well == ranks:
             case.recovered, self._case = True, None  # a later stall is another incident
         if case.recovered or not alive:
+            case.replays.stop("the job went on" if case.recovered else "the job ended")
             case.move(Stage.CLOSED)
 
 
 def _stalled(rank: Rank) -> StalledRank:
     identity, state = rank.identity, rank.state
+    hung = (report for report in rank.reports.values() if isinstance(report, StallReport))
     told = state.position_json and documents.parse(Position, state.position_json, "a rank's position")
     return StalledRank(
         time=time.time(),
@@ -60,5 +62,6 @@ def _stalled(rank: Rank) -> StalledRank:
         step=state.steps_begun,
         stack=state.stack[:8000],
         in_pass=state.in_pass,
+        report=next((each for each in hung if each.step > state.steps_begun), None),
         position=told or Position(rank=identity.rank, step=state.steps_begun, waits_in=wait_shown_by(state.stack)),
     )

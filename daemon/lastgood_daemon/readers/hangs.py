@@ -7,7 +7,7 @@ from dataclasses import replace
 from lastgood.errors import LastgoodError
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Family
-from lastgood.records.positions import Position, short_of_data
+from lastgood.records.positions import Position, departure
 from lastgood.records.summaries import Node
 from lastgood_daemon.readers.lookup import Reader
 from lastgood_daemon.report.advice import advise
@@ -36,7 +36,7 @@ def with_every_node(incident: Incident, nodes: list[Node], readers: list[Reader]
         return incident
     by_rank = {each.rank: each for each in (*others, *(incident.positions or ()))}
     joined = replace(incident, positions=[by_rank[rank] for rank in sorted(by_rank)])
-    short = short_of_data(list(by_rank.values()))
+    short = left.ranks if (left := departure(list(by_rank.values()))) else []
     if joined.rank is None and len(short) == 1 and len(by_rank) == incident.world_size:
         joined.rank = short[0]
     return replace(joined, advice=list(dict.fromkeys([*incident.advice, *advise(joined)])))

@@ -3,7 +3,7 @@
 from lastgood.records.conclusions import BadOperand, FirstNonFinite
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Cause, Exit, Family, Origin, Phase
-from lastgood.records.positions import short_of_data
+from lastgood.records.positions import departure
 from lastgood.records.steps import is_non_finite
 from lastgood.system.text import plural, some
 from lastgood_daemon.report import words
@@ -179,13 +179,25 @@ def _ending(incident: Incident) -> str | None:
     return None
 
 
-def _uneven_data(incident: Incident) -> str | None:
-    if incident.recovered or not short_of_data(incident.positions or []):
+def _left_the_pattern(incident: Incident) -> str | None:
+    if incident.recovered or not (left := departure(incident.positions or [])):
         return None
-    return (
-        "The ranks have different numbers of batches. Give each the same number, for example by stopping all at the "
-        "smallest, or run DDP's loop under `model.join()`."
-    )
+    who, has = words.ranks(left.ranks).capitalize(), "has" if len(left.ranks) == 1 else "have"
+    return {
+        "fewer_batches": (
+            f"The ranks have different numbers of batches: {left.own} against {left.others}. Give each the same "
+            "number, for example by stopping all at the smallest, or run DDP's loop under `model.join()`."
+        ),
+        "fewer_backwards": (
+            f"{who} {has} left out a backward pass: {left.own} against {left.others}, for no fewer batches. Skip a "
+            "batch on all ranks or on none, or run backward on a loss that is multiplied by 0."
+        ),
+        "lone_forward": (
+            f"{who} {has} called the DDP wrapper without the others, and its forward pass broadcasts the model's "
+            "buffers. Call `model.module` there, or make that call on all ranks."
+        ),
+        "lone_collective": f"{who} {has} begun a collective that the others have not. Call it on all ranks.",
+    }[left.how]
 
 
 def _unused_parameters(incident: Incident) -> str | None:
@@ -201,4 +213,4 @@ def advise(incident: Incident) -> list[str]:
     if incident.origin == Origin.HARDWARE:
         return [f"Drain {incident.host} and have its GPU checked; then restart the job elsewhere."]
     of_data = (_bad_labels, _small_table, _first_non_finite, _probabilities, _spread, _short_batch)
-    return [text for rule in (*of_data, _ending, _uneven_data, _unused_parameters) if (text := rule(incident))]
+    return [text for rule in (*of_data, _ending, _left_the_pattern, _unused_parameters) if (text := rule(incident))]

@@ -13,22 +13,24 @@ _WAITS = {
 }
 
 
-def _batches(count: int) -> str:
-    return f"{count} batch{'' if count == 1 else 'es'}"
-
-
 def _clause(position: Position, ranks: list[int]) -> str:
     who, is_one = words.ranks(ranks), len(ranks) == 1
     waits, stands = ("waits", "is") if is_one else ("wait", "are")
-    if position.waits_in:
+    if (fetching := position.fetching) and fetching.worker is not None:
+        doing = f"{waits} for worker {fetching.worker} of the data loader, which hangs{words.at(fetching.place)}"
+    elif fetching:
+        doing = f"{'hangs' if is_one else 'hang'} in the data loader{words.at(fetching.place)}"
+    elif position.waits_in:
         doing = f"{waits} {_WAITS.get(position.waits_in, f'in {position.waits_in}')}{words.at(position.place)}"
     else:
         doing = f"{stands}{at}" if (at := words.at(position.place)) else ""
-    if position.loader_ended and position.batches:
+    if position.loader_ended and position.batches and not fetching:
         loaders = f"{who}'s loader" if is_one else f"the loaders of {who}"
-        ended = f"{loaders} ended after {_batches(position.batches)}"
+        ended = f"{loaders} ended after {plural(position.batches, 'batch')}"
         return f"{ended} and {'it' if is_one else 'they'} {doing}" if doing else ended
-    done = f"fetched {_batches(position.batches)}" if position.batches else f"begun {plural(position.step, 'step')}"
+    done = (
+        f"fetched {plural(position.batches, 'batch')}" if position.batches else f"begun {plural(position.step, 'step')}"
+    )
     return f"{who} {'has' if is_one else 'have'} {done}" + (f" and {doing}" if doing else "")
 
 
@@ -37,7 +39,8 @@ def describe(positions: list[Position], first: int | None) -> str:
     groups: dict[object, list[Position]] = {}
     for each in positions:
         groups.setdefault(
-            (each.step, each.batches, each.loader_ended, each.waits_in, words.place(each.place)), []
+            (each.step, each.batches, each.loader_ended, each.waits_in, words.place(each.place), repr(each.fetching)),
+            [],
         ).append(each)
     ordered = sorted(groups.values(), key=lambda group: (all(each.rank != first for each in group), len(group)))
     clauses = [_clause(group[0], [each.rank for each in group]) for group in ordered[:_GROUPS_SHOWN]]

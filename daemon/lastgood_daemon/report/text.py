@@ -80,7 +80,8 @@ def _failure(failure: Failure) -> str:
     if not (bad := failure.operand):
         return next(iter((failure.message or "").splitlines()), "") + words.at_and_inside(failure)
     what = f"{bad.count} of {bad.total} in {bad.argument} {'is' if bad.count == 1 else 'are'}"
-    return f"{_site(failure)}: {what} {words.numbers(bad.values)}; allowed {bad.allowed}"
+    values = words.numbers(bad.values) + " and others" * bad.has_other_values
+    return f"{_site(failure)}: {what} {values}; allowed {bad.allowed}"
 
 
 def _first_non_finite(first: FirstNonFinite, is_made: bool, has_loader: bool) -> Iterator[Row]:
@@ -114,10 +115,14 @@ def _sample(sample: Sample) -> str:
     if sample.index is not None:
         inner = "".join(f" = {level.dataset}[{level.index}]" for level in sample.through)
         names.append(f"{sample.dataset or 'index '}[{sample.index}]{inner}")
+    else:
+        names += [f"{level.dataset}[{level.index}]" for level in sample.through]
     if sample.name:
-        names.append(f"({sample.name})")
+        names.append(f"({sample.name})" if names else sample.name)
     elif shown := {k: v for k, v in sample.fields.items() if isinstance(v, str) or sample.index is None}:
         names.append("(" + ", ".join(f"{key} = {value}" for key, value in shown.items()) + ")")
+    if sample.mixed_into is not None:
+        names[-1] += f", which the dataset mixed into its sample {sample.mixed_into}"
     draw = (
         "; it passes when fetched again, so it depends on the draw or the moment" if sample.fails_again is False else ""
     )
@@ -147,6 +152,8 @@ def _samples(samples: list[Sample]) -> Iterator[Row]:
 
 
 def _made_by(made_by: MadeBy) -> str:
+    if made_by.by_draw:
+        return f"{made_by.transform}{words.at(made_by)}: the sample passes when this step alone draws other numbers"
     op = " ".join(filter(None, (made_by.interpolation, made_by.op))) or made_by.code or "it"
     change = "gave" if made_by.before == ValueSummary() else f"turned {words.values_of(made_by.before)} into"
     return f"{made_by.transform or 'the dataset'}{words.at(made_by)}: {op} {change} {words.values_of(made_by.after)}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from lastgood.records.conclusions import Sample, ValueSummary
 from lastgood.records.places import Place
 from lastgood.settings import NETWORK_RISK
-from lastgood.system.text import some
+from lastgood.system.text import plural, some
 
 
 def number(value: float) -> str:
@@ -55,7 +55,7 @@ def name_of(sample: Sample) -> str | None:
 def values_of(summary: ValueSummary) -> str:
     """An array's contents, as the trace of a transform summarised them."""
     if summary.non_finite:
-        return f"{summary.non_finite} non-finite values"
+        return plural(summary.non_finite, "non-finite value")
     if summary.values is not None:
         return "{" + numbers(summary.values) + "}"
     return "nothing" if summary.min is None or summary.max is None else f"[{numbers((summary.min, summary.max))}]"

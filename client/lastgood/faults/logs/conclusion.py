@@ -19,8 +19,19 @@ from lastgood.system.processes import FATAL_SIGNALS
 
 _SUMMARY_ENTRY = re.compile(rb"rank:(\d{1,7})\(local_rank:(\d{1,7})\)(?:exitcode:(-?\d{1,3}))?")
 _SIGTERM = b"-15"  # How torchrun stops the survivors.
-_NOT_A_CAUSE = ("ChildFailedError", "SignalException", *error_texts.PEER_LOST)
+_NOT_A_CAUSE = (
+    "ChildFailedError",
+    "SignalException",
+    "CalledProcessError",
+    "ProcessExitedException",
+    *error_texts.PEER_LOST,
+)
+_KILL = re.compile(r"SIGKILL|Killed|(?:signal |-)9\b|code\W*137\b")
+_CRASH = re.compile(
+    r"SIG(?:SEGV|BUS|ABRT|FPE|ILL)|Segm|Bus error|Aborted|Illegal|(?:signal |-)(?:[4678]|11)\b|\b13[24569]\b"
+)
 _XID = re.compile(r"Xid \([^)]{1,40}\): (\d{1,4})")
+_BARE_EXCEPTION = re.compile(r"^ {2,}\S.*\n([A-Za-z_][\w.]*(?::.*)?)\r?$", re.MULTILINE)
 _XID_KINDS = {
     "hardware": "That is a fault of the hardware.",
     "application": "A program causes that, and seldom the hardware.",
@@ -62,6 +73,8 @@ def _cause(matches: LogMatches) -> Finding:
         is_echo = known in (error_texts.PEER_ACCESS, error_texts.TIMEOUT)
         if is_echo and (killed := _first_known(matches, error_texts.ENDS_FROM_OUTSIDE)):
             return killed
+        if known is error_texts.HOST_ALLOCATOR and (killed := _first_known(matches, [error_texts.HOST_MEMORY])):
+            return killed
         if found := _first_known(matches, [known]):
             return found
     error, signalled = _first_real_error(matches), _signalled(matches)
@@ -72,6 +85,8 @@ def _cause(matches: LogMatches) -> Finding:
         return replace(lost, rank=None, process=None)  # it names a victim
     if signalled and not (error and "SIGABRT" in str(signalled.error)):  # a library may abort because of the error
         return signalled
+    if not error and (told := _told_signal(matches)) and not matches.found(search.KNOWN_ERROR[error_texts.CANCELLED]):
+        return told
     if error is None:
         return _first_known(matches, error_texts.WEAK_SIGNS) or xid or _ordinary(matches, None)
     said = normalize(error.message + error.after[:600].partition("Traceback")[0])
@@ -105,6 +120,14 @@ def _signalled(matches: LogMatches) -> Finding | None:
     for passage in matches.found(search.TASK_SIGNAL):
         if task := re.search(r"task (\d{1,7}): (\w+)", passage.message):
             return _death(task[2] == "Killed", passage.message, None, f"srun task {task[1]}")
+    return None
+
+
+def _told_signal(matches: LogMatches) -> Finding | None:
+    """A death by a signal, as another launcher or a shell tells it. They also kill the survivors of any error."""
+    for passage in matches.found(search.LAUNCHER_SIGNAL):
+        if (is_killed := _KILL.search(told := passage.after[:60].partition("\n")[0])) or _CRASH.search(told):
+            return _death(bool(is_killed), passage.message_with_end, None, passage.process)
     return None
 
 
@@ -172,6 +195,7 @@ def _from_known_error(matches: LogMatches, known: error_texts.KnownError, passag
         traceback_trusted=_blocking(matches, passages) if known.on_device else known is not error_texts.TIMEOUT,
         meaning=known.meaning or family.meaning,
         check=known.check,
+        memory=known.memory,
     )
 
 
@@ -187,8 +211,13 @@ def _first_real_error(matches: LogMatches) -> Passage | None:
 
 def _ordinary(matches: LogMatches, error: Passage | None) -> Finding:
     rank, process = _culprit(matches, [error] if error else [])
+    if error is None and matches.last_errors:  # a launcher's or a victim's, whose cause is not here
+        last = max(matches.last_errors.rfind(word) for word in (b"Error:", b"Exception:"))
+        return _echo(passage_at(matches.last_errors, last, 0), rank, process)
+    if error is None and (trouble := matches.last_trouble):
+        return _unfamiliar(trouble, rank, process)
     if error is None:
-        check = "The log shows no error. If the job did fail, make sure that it holds the stderr of every rank."
+        check = "No line speaks of an error. If the job did fail, make sure that the log holds every rank's stderr."
         return Finding(rank=rank, process=process, meaning=Family.NONE.meaning, check=check)
     return Finding(
         rank=rank,
@@ -197,6 +226,26 @@ def _ordinary(matches: LogMatches, error: Passage | None) -> Finding:
         meaning="This is the first error that is not the result of another. It is none that a GPU raises.",
         check="Read its traceback. If it comes with some batches only, `lastgood run` finds the sample.",
     )
+
+
+def _echo(error: Passage, rank: int | None, process: str | None) -> Finding:
+    meaning = "This error only tells that another process has ended. That one's own error is not in the log."
+    check = "Look in the stderr of the other ranks and nodes."
+    return Finding(rank=rank, process=process, error=error.message, meaning=meaning, check=check)
+
+
+def _unfamiliar(trouble: Passage, rank: int | None, process: str | None) -> Finding:
+    """For a log without a line such as `SomeError: ...`. An exception without a message ends its traceback alone."""
+    text = undamaged(trouble.before + trouble.after)
+    name = next(reversed(_BARE_EXCEPTION.findall(text)), None) if "Traceback (most" in text else None
+    if name == "MemoryError":
+        known = error_texts.HOST_ALLOCATOR
+        return Finding(family=Family.OUT_OF_MEMORY, error=name, meaning=known.meaning, check=known.check, memory="host")
+    meaning = (
+        "This exception ends the last traceback." if name else "This is the last line that may speak of a failure."
+    )
+    check = "Read the lines before it. lastgood knows no cause for it."
+    return Finding(rank=rank, process=process, error=name or trouble.message_with_end, meaning=meaning, check=check)
 
 
 def _from_worker(passage: Passage) -> bool:

@@ -53,6 +53,12 @@ class Passage:
         return line[heads[-1] if heads else 0 :].strip()[:_LINE_LIMIT]
 
     @property
+    def message_with_end(self) -> str:
+        """The line, cut at its start if it is long: a launcher prints the whole command before the exit code."""
+        line = undamaged(self.line_start + re.split(r"[\r\n]", self.after[: _LINE_LIMIT // 2])[0]).strip()
+        return line if len(line) < _LINE_LIMIT else f"...{line[3 - _LINE_LIMIT :]}"
+
+    @property
     def rank(self) -> int | None:
         """The global rank that wrote the line, if the line says."""
         head = normalize(self.before[-_LINE_LIMIT:])

@@ -18,6 +18,7 @@ BEFORE = 8 << 10  # Room for a worker's traceback.
 AFTER = 2 << 10
 _MATCHES_PER_PATTERN = 48
 _ERROR = b"Error:"
+_TROUBLE = (b"error", b"traceback", b"exception", b"fail", b"fatal", b"killed", b"abort", b"interrupt", b"exit")
 # Each anchor costs a pass over the log, so texts share one where they can. These must be rare in healthy logs.
 _SHARED_ANCHORS = (
     b"device-sideassert",
@@ -77,6 +78,15 @@ XID = (Pattern(b"NVRM:Xid", re.compile(rb"NVRM:Xid")),)
 TASK_SIGNAL = (
     Pattern(b"rror:", re.compile(rb"srun:error:[\w.-]{1,80}:task\d{1,7}:(?:Killed|Segmentationfault|Buserror)")),
 )
+# How other launchers and the shell tell of a signal. The first group, if any, is where the passage starts.
+LAUNCHER_SIGNAL = (
+    Pattern(b"returncode=-", re.compile(rb"exitswithreturncode=-\d")),
+    Pattern(b"SIG", re.compile(rb"diedwith<Signals\.SIG|terminatedwithsignalSIG")),
+    Pattern(b"onsignal", re.compile(rb"exitedonsignal\d")),
+    Pattern(b"code", re.compile(rb"(?:exit|with)code[:=]?(?:1(?:3[2-79])|-(?:[46-9]|11))(?!\d)")),
+    Pattern(b":line", re.compile(rb":line\d{1,6}:\d{1,8}(?:Killed|Segmentationfault|Buserror|Aborted)")),
+    Pattern(b"(coredumped)", re.compile(rb"(?:Segmentationfault|Buserror|Aborted|Illegalinstruction)\(coredumped\)")),
+)
 PEER_LOST = _literals("Connection closed by", "Connection reset by peer", "remote process exited")
 TOLD_OF_TIMEOUT = _literals("dump signal due to a collective timeout", "Observed flight recorder dump signal")
 ROOT_CAUSE = _literals("Root Cause (first observed failure)")
@@ -86,7 +96,7 @@ LATER_HINTS = _literals("to enable device-side assertions", "Device-side asserti
 
 _GROUPS = (
     *(ASSERT_LINE, CPU_ERROR, PEER_LOST, TOLD_OF_TIMEOUT, ROOT_CAUSE, SUMMARY_ENTRY),
-    *(ASYNCHRONOUS, LATER_HINTS, XID, TASK_SIGNAL),
+    *(ASYNCHRONOUS, LATER_HINTS, XID, TASK_SIGNAL, LAUNCHER_SIGNAL),
 )
 _PATTERNS = tuple(dict.fromkeys(chain(*_GROUPS, *KNOWN_ERROR.values())))
 
@@ -97,6 +107,7 @@ class LogMatches:
 
     passages: dict[Pattern, tuple[Passage, ...]] = field(default_factory=dict)
     last_errors: bytes = b""
+    last_trouble: Passage | None = None  # the last line with any word for a failure
     position: int = 0
 
     def found(self, patterns: tuple[Pattern, ...]) -> list[Passage]:
@@ -104,7 +115,7 @@ class LogMatches:
         return [by_position[position] for position in sorted(by_position)]
 
     def copy(self) -> "LogMatches":
-        return LogMatches(dict(self.passages), self.last_errors, self.position)
+        return LogMatches(dict(self.passages), self.last_errors, self.last_trouble, self.position)
 
     def search(self, before: bytes, block: bytes, after: bytes) -> None:
         """Notes the matches that begin in `block`. Its neighbours are there for the text around them."""
@@ -125,6 +136,8 @@ class LogMatches:
         if (last := max(block.rfind(_ERROR) if present[_ERROR] else -1, block.rfind(b"Exception: "))) >= 0:
             last += len(before)
             self.last_errors = window[max(last - 4 * BEFORE, 0) : last + AFTER]
+        elif not self.last_errors and (last := max(map(block.lower().rfind, _TROUBLE))) >= 0:
+            self.last_trouble = passage_at(window, len(before) + last, self.position)
         self.position += end - start
 
 

@@ -59,6 +59,7 @@ def check(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Viol
         return None
     safe = {name: offence.safe for name, (_, offence) in offences.items()}
     argument, ((entry, precondition, _), offence) = next(iter(offences.items()))
+    values, is_cut = offence.distinct_values()
     return Violation(
         op=entry.name,
         family=entry.family,
@@ -67,7 +68,8 @@ def check(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Viol
         dtype=str(offence.tensor.dtype).removeprefix("torch."),
         tensor=offence.tensor,
         mask=offence.mask,
-        values=offence.distinct_values(),
+        values=values,
+        has_other_values=is_cut,
         count=1 if offence.mask is None else int(offence.mask.sum()),
         total=offence.tensor.numel(),
         low=offence.low,

@@ -29,18 +29,18 @@ class Offence:
     cpu: bool = True
     note: str | None = None
 
-    def distinct_values(self) -> list[int | float]:
-        """Returns a few of the offending values: the lowest and the highest, and NaN last."""
+    def distinct_values(self) -> tuple[list[int | float], bool]:
+        """Returns a few of the offending values, and whether there are more: the lowest, the highest, and NaN last."""
         if self.mask is None:
-            return [] if self.found is None else [self.found]
+            return [] if self.found is None else [self.found], False
         offending = self.tensor.detach()[self.mask].cpu()
         offending = offending.double() if offending.is_floating_point() else offending.long()
         nan = offending.isnan()
         tail = [math.nan] if nan.any() else []
         distinct, room = offending[~nan].unique(), _MAX_VALUES - len(tail)
-        if len(distinct) > room:
+        if is_cut := len(distinct) > room:
             distinct = torch.cat([distinct[: room // 2], distinct[room // 2 - room :]])
-        return distinct.tolist() + tail
+        return distinct.tolist() + tail, is_cut
 
 
 @dataclass(eq=False, kw_only=True)

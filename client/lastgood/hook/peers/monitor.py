@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from lastgood.hook.device.exchanges import Exchanges
 from lastgood.hook.peers import pending, replicas
@@ -13,6 +14,8 @@ from lastgood.hook.state.measures import Measures
 from lastgood.intercept import collectives
 from lastgood.intercept.collectives import Exchange
 from lastgood.records.captures import UnusedParameters
+from lastgood.records.positions import Counts
+from lastgood.spool.packing import pack
 from lastgood.steps.observer import Inputs, Observer, Step
 from lastgood.steps.tracker import StepTracker
 from lastgood.tensors import statistics
@@ -31,9 +34,13 @@ class CollectiveMonitor(Observer):
         self._last_backward = 0  # its step
         self._is_after_backward = self._reduces_by_hand = False
         self._trained_values = (-1, 0)  # the models' revision, and the count
-        self._taps = taps
+        self._taps, self._counts = taps, Counts()
+        self._write_counts()
         pending.answer_questions(spool.folder)
         collectives.set_tap(self if taps else None)
+
+    def _write_counts(self) -> None:
+        self._spool.counts.append(pack(vars(self._counts)))
 
     def begin(self, measures: Measures) -> None:
         if self._taps and (self._exchanges is None or self._exchanges.device is not measures.device):
@@ -50,10 +57,15 @@ class CollectiveMonitor(Observer):
 
     def forward_starting(self, module: torch.nn.Module, inputs: Inputs) -> None:
         self._called, self._is_after_backward = weakref.ref(module), False
+        if isinstance(module, DistributedDataParallel) and module.will_sync_module_buffers():
+            self._counts.broadcasts += 1
+            self._write_counts()
         if self._exchanges:
             self._exchanges.pass_starting(inputs, is_backward=False)
 
     def backward_starting(self, gradients: Any) -> None:
+        self._counts.backwards += 1
+        self._write_counts()
         self._is_after_backward = False
         if self._exchanges:
             self._exchanges.pass_starting(gradients, is_backward=True)
@@ -70,6 +82,9 @@ class CollectiveMonitor(Observer):
         self._tracker.fail(error, self._recorder)
 
     def exchanging(self, kind: Exchange, tensors: list[torch.Tensor]) -> None:
+        if kind not in (Exchange.SEND, Exchange.RECEIVE):
+            self._counts.collectives += 1
+            self._write_counts()
         if self._is_after_backward and kind == Exchange.REDUCE and not self._reduces_by_hand:
             self._reduces_by_hand = self._may_be_gradients(tensors)
         if self._exchanges and (self._tracker.step or kind == Exchange.RECEIVE):

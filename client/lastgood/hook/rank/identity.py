@@ -13,7 +13,7 @@ import torch
 from lastgood.guards import agreement
 from lastgood.intercept import cells
 from lastgood.records.spool import Identity
-from lastgood.system import environment, slurm
+from lastgood.system import environment, pools, slurm
 from lastgood.system.processes import start_time
 from lastgood.system.spawning import identify
 from lastgood.system.text import job_label
@@ -77,6 +77,7 @@ def _command() -> list[str]:
 def describe(cwd: str, job: str | None) -> Identity:
     rank, world_size = launched_as()
     parent = multiprocessing.parent_process()
+    in_pool = pools.current_task() is not None
     launcher = (parent and parent.pid) or os.getppid()
     launched = parent is not None or "TORCHELASTIC_RUN_ID" in os.environ
     run = os.environ.get(environment.RUN)
@@ -88,7 +89,8 @@ def describe(cwd: str, job: str | None) -> Identity:
     script = "notebook" if cells.ran.are_the_program else script
     return Identity(
         command=_command(),
-        spawned=identify() if parent else None,
+        spawned=identify() if parent and not in_pool else None,
+        in_pool=in_pool,
         cell=len(cells.ran.sources) or None,
         run=run,
         job=job_label(_job_name(job, world_size) or f"{script}-{run or meeting}"),

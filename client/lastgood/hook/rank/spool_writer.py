@@ -43,9 +43,9 @@ class SpoolWriter:
         self._frozen_watch = FrozenWatch(self.folder)
         try:
             self._create_folders()
-            self.fetches, self.steps, self.ends, self.rng, self.rates, self._events = (
-                RingWriter(self.folder, name) for name in layout.RINGS
-            )
+            self._rings = [RingWriter(self.folder, name) for name in layout.RINGS]
+            self.fetches, self.steps, self.ends, self.rng, self.rates, self._events, *rest = self._rings
+            self.fetching, self.counts = rest
             self.values = Values(self.folder)
             documents.write(self.folder / layout.IDENTITY, self.identity)
             self.ending = EndingWriter(self.folder)
@@ -75,8 +75,10 @@ class SpoolWriter:
         self.folder.mkdir(mode=0o700)
         self._create_folders()
         self.values.read_cells()  # the device must not be writing to the old pages
-        for part in (self.fetches, self.steps, self.ends, self.rng, self.rates, self._events, self.values, self.ending):
+        for part in self._rings:
             part.restore()
+        self.values.restore()
+        self.ending.restore()
         restore_the_rest()
         documents.write(self.folder / layout.IDENTITY, self.identity)
         deadline = time.monotonic() + _DETACH_SECONDS

@@ -10,6 +10,7 @@ from lastgood.batches.sources import Fetch, Pass
 from lastgood.batches.structure import Parts
 from lastgood.hook.device.arena import Arena
 from lastgood.hook.rank.spool_writer import SpoolWriter
+from lastgood.hook.state import fetch_notes
 from lastgood.hook.state.batch_plan import Destination
 from lastgood.hook.state.batch_writer import BatchWriter, Stored
 from lastgood.hook.state.window import MIN_STEPS, Window
@@ -31,6 +32,7 @@ class PassNotes:
     record: dict[str, Any]  # what the JSON of all its FetchRecords has in common
     batches: int  # that may be in the spool at once
     has_workers: bool
+    fetching: dict[str, Any]  # the JSON of its FetchNote, but for the indices
     fetch_began: float = 0.0
     rng: States | None = None  # as that fetch began
 
@@ -54,12 +56,14 @@ class Intake:
             for other in self.passes if loader.keeps_workers else ():
                 if (its := other.loader()) and its.original() is loader.original():
                     where, other.ended = other.payload.where, True  # the workers keep what they began with
+            fetch_notes.forget_ended_workers(self._spool.folder)
             self._window.sweep({other.payload.where.prefix for other in self.passes if not other.is_over})
         record = FetchRecord(source=source.key[:200], kind=source.kind, ordinal=source.ordinal, pass_=pass_.number)
-        record.earlier_batches = pass_.earlier_batches
+        record.earlier_batches, record.task = pass_.earlier_batches, source.task
         record.listing = datasets.listing(loader.dataset) if loader and loader.has_indices else None
         writer = self._writer_for(where)
-        pass_.payload = PassNotes(where, writer, to_json(record), batches, has_workers=bool(loader and loader.workers))
+        known, workers = to_json(record), loader.workers if loader else 0
+        pass_.payload = PassNotes(where, writer, known, batches, bool(workers), {"record": known, "workers": workers})
         self.passes.add(pass_)
         return pass_.payload
 

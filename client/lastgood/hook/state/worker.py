@@ -4,12 +4,14 @@ Writing there keeps a large copy off the training thread, and still puts the bat
 """
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lastgood.batches.sources import Envelope, plain_indices
 from lastgood.batches.structure import take_apart
 from lastgood.guards import limits
+from lastgood.hook.state import fetch_notes
 from lastgood.hook.state.batch_plan import BatchPlan, Destination
 from lastgood.hook.state.batch_writer import BatchWriter
 from lastgood.records.limits import PublishedLimits
@@ -17,6 +19,7 @@ from lastgood.records.spool import SpooledBatch
 from lastgood.spool import batch_files
 from lastgood.spool.layout import LIMITS
 from lastgood.spool.packing import pack
+from lastgood.spool.ring import RingWriter
 from lastgood.steps.observer import Observer
 from lastgood.system import documents
 from lastgood.tensors import rng
@@ -26,11 +29,17 @@ from lastgood.tensors.contents import as_bytes
 class WorkerRecorder(Observer):
     """The observer in a loader worker. If it breaks, the rank records the batches instead."""
 
-    def __init__(self, where: Destination) -> None:
-        self._where, self._writer = where, BatchWriter(where, self._write_file)
+    def __init__(self, where: Destination, record: dict[str, Any]) -> None:
+        self._where, self._writer, self._record = where, BatchWriter(where, self._write_file), record
+        self._notes: RingWriter | None = None
+
+    def first_call(self) -> None:
+        self._notes = fetch_notes.open_for_worker(self._where.spool)
 
     def worker_fetching(self, envelope: Envelope) -> None:
         envelope.rng = rng.read()
+        if self._notes and (worker := torch.utils.data.get_worker_info()):
+            fetch_notes.write(self._notes, {"record": self._record, "worker": worker.id}, envelope.indices)
 
     def worker_fetched(self, envelope: Envelope) -> None:
         parts, where = take_apart(envelope.batch), self._where

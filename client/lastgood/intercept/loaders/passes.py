@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from lastgood.batches import refetch
 from lastgood.batches.loaders import Loader
 from lastgood.batches.refetch import loading
@@ -17,7 +19,6 @@ from lastgood.tensors.torch_private import never_compile
 
 Iterate = Callable[[Any], Iterator[Any]]  # a loader's `__iter__`
 ENVELOPE = "_lastgood_envelope"  # on an iterator, during a fetch
-_NOTHING_KNOWN = Envelope(None)
 
 
 class _Wrapped(threading.local):
@@ -53,19 +54,27 @@ def _advance(pass_: Pass, advance: Callable[[Any], Any], iterator: Any) -> Any:
 
 
 @never_compile
-def next_batch(pass_: Pass, advance: Callable[[Any], Any], iterator: Any) -> Any:
-    """Returns `advance(iterator)`, or the batch that an observer puts in its place."""
+def _told_by(loader: Loader | None, pass_: Pass) -> Envelope:
+    return Envelope(loader and boundary.run(loader.indices_at, pass_.fetched))
+
+
+@never_compile
+def next_batch(pass_: Pass, advance: Callable[[Any], Any], iterator: Any, loader: Loader | None = None) -> Any:
+    """Returns `advance(iterator)`, or the batch that an observer puts in its place.
+
+    The indices are in an envelope on the iterator, or else `loader` tells them.
+    """
     notes = getattr(iterator, "__dict__", {})
     try:
         batch = _advance(pass_, advance, iterator)
     except StopIteration:
         raise
     except Exception as error:
-        known = notes.pop(ENVELOPE, None) or _NOTHING_KNOWN
+        known = notes.pop(ENVELOPE, None) or _told_by(loader, pass_)
         if (other := boundary.run(boundary.tracker.fetched, pass_, None, known, error)) is None:
             raise
         return other
-    other = boundary.run(boundary.tracker.fetched, pass_, batch, notes.pop(ENVELOPE, None) or _NOTHING_KNOWN)
+    other = boundary.run(boundary.tracker.fetched, pass_, batch, notes.pop(ENVELOPE, None) or _told_by(loader, pass_))
     return batch if other is None else other
 
 
@@ -96,21 +105,23 @@ def _add_supplied(pass_: Pass, batch: Any, payload: Any) -> None:
 def yields_batches(original: Iterate, adapter: type[Loader] = Loader) -> Iterate:
     """Wraps the `__iter__` of a loader that makes its own batches."""
 
-    def batches(pass_: Pass, iterator: Iterator[Any]) -> Iterator[Any]:
+    def batches(pass_: Pass, adapted: Loader, iterator: Iterator[Any]) -> Iterator[Any]:
         while True:
             try:
-                batch = next_batch(pass_, next, iterator)
+                batch = next_batch(pass_, next, iterator, adapted)
             except StopIteration:
                 return
             yield batch
 
     @functools.wraps(original)
     def iterate(loader: Any) -> Iterator[Any]:
-        if not is_watched() or (opened := boundary.run(open_pass, adapter, loader, False)) is None:
+        is_ours = is_watched() and not this_thread.opening and get_worker_info() is None
+        if not is_ours or (opened := boundary.run(open_pass, adapter, loader, False)) is None:
             return original(loader)
         if (pass_ := opened[0]).supply:
             return Feed(loader, pass_, pass_.supply(lambda: original(loader)))
-        return batches(pass_, original(loader))
+        pass_.iterator = weakref.ref(iterator := batches(pass_, opened[1], original(loader)))
+        return iterator
 
     return iterate
 

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import BatchSampler, IterableDataset, default_collate, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate, get_worker_info
 
 from lastgood.batches.datasets import length_of
 from lastgood.batches.loaders import Loader
-from lastgood.batches.sources import Envelope, indices_in
+from lastgood.batches.sources import Envelope, Pass, indices_in
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.loaders import passes, workers
 from lastgood.intercept.loaders.passes import ENVELOPE
@@ -21,6 +21,7 @@ from lastgood.tensors import torch_private
 from lastgood.tensors.torch_private import never_compile
 
 Function = Callable[..., Any]
+_FEED = "_lastgood_feed"  # on an iterator that was never started, in a replay
 _PASS, _ADAPTER = "_lastgood_pass", "_lastgood_loader"  # on an iterator, which keeps them alive
 
 
@@ -42,7 +43,18 @@ class TorchLoader(Loader):
         if self.has_indices and self.is_batched and not hasattr(batches, "__len__"):
             self.endless_epoch = length_of(loader)  # a subclass counts the batches itself
         self.workers, self.ahead = loader.num_workers, loader.num_workers * (loader.prefetch_factor or 1)
+        self.draws_in_rank = self.has_indices and not self.workers
         self.keeps_workers, self.worker_init_fn = loader.persistent_workers, loader.worker_init_fn
+
+
+@never_compile
+def _open(pass_: Pass, make: Function, loader: Any, loop: workers.Loop) -> Any:
+    this_thread.opening = pass_  # workers get their first indices right away
+    try:
+        with workers.observed_by(pass_.in_workers, loader, loop):
+            return make(loader)
+    finally:
+        this_thread.opening = None
 
 
 def iterate(original: Function, loop: workers.Loop = workers.TORCH_LOOP) -> Function:
@@ -53,14 +65,8 @@ def iterate(original: Function, loop: workers.Loop = workers.TORCH_LOOP) -> Func
         if not is_ours or (opened := boundary.run(passes.open_pass, TorchLoader, loader)) is None:
             return original(loader)
         if (pass_ := opened[0]).supply:
-            return passes.Feed(loader, pass_, pass_.supply(lambda: original(loader)))
-        this_thread.opening = pass_  # workers get their first indices right away
-        try:
-            with workers.observed_by(pass_.in_workers, loader, loop):
-                iterator = original(loader)
-        finally:
-            this_thread.opening = None
-        if isinstance(iterator, torch_private.LoaderIterator):
+            return passes.Feed(loader, pass_, pass_.supply(lambda: _open(pass_, original, loader, loop)))
+        if isinstance(iterator := _open(pass_, original, loader, loop), torch_private.LoaderIterator):
             setattr(iterator, _PASS, pass_)
             setattr(iterator, _ADAPTER, opened[1])
             pass_.iterator = weakref.ref(iterator)
@@ -82,12 +88,33 @@ def _make_iterator(original: Function) -> Function:
     return make
 
 
+def _create_iterator(original: Function) -> Function:
+    """Wraps the `__init__` of torch's iterators, which a loader class of the script's own may make by itself."""
+
+    @functools.wraps(original)
+    @never_compile
+    def create(iterator: Any, loader: Any) -> None:
+        is_direct = not (this_thread.opening or frames.called_from("torch")) and isinstance(loader, DataLoader)
+        if not is_direct or type(iterator).__module__ != DataLoader.__module__:
+            return original(iterator, loader)
+
+        def make(loader: Any) -> Any:
+            original(made := object.__new__(type(iterator)) if _FEED in vars(iterator) else iterator, loader)
+            return made
+
+        if (opened := iterate(make)(loader)) is not iterator:
+            torch_private.leave_idle(iterator, loader)
+            setattr(iterator, _FEED, opened)
+
+    return create
+
+
 def _advance(original: Function) -> Function:
     @functools.wraps(original)
     @never_compile
     def next_batch(iterator: Any) -> Any:
         if (pass_ := getattr(iterator, _PASS, None)) is None or pass_.source.is_forgotten or not passes.is_watched():
-            return original(iterator)
+            return next(feed) if (feed := vars(iterator).get(_FEED)) is not None else original(iterator)
         return passes.next_batch(pass_, original, iterator)
 
     return next_batch
@@ -101,7 +128,9 @@ def _next_indices(original: Function) -> Function:
             if pass_.edits_indices and not pass_.source.is_forgotten:
                 indices = indices if (other := boundary.tell(Observer.indices_drawn, pass_, indices)) is None else other
             if not isinstance(iterator, torch_private.WorkerIterator):
-                setattr(iterator, ENVELOPE, Envelope(indices_in(indices, torch_private.is_batched(iterator))))
+                setattr(iterator, ENVELOPE, known := Envelope(indices_in(indices, torch_private.is_batched(iterator))))
+                if pass_.on_draw:
+                    boundary.run(pass_.on_draw, known.indices)
         return indices
 
     return draw
@@ -126,6 +155,8 @@ _MODULE = "torch.utils.data.dataloader:"
 PATCHES = (
     Patch(f"{_MODULE}DataLoader.__iter__", iterate, "opens a pass over a loader"),
     Patch(f"{_MODULE}DataLoader._get_iterator", _make_iterator, "does so for a subclass's own `__iter__`"),
+    Patch(f"{_MODULE}_SingleProcessDataLoaderIter.__init__", _create_iterator, "does so for a class that is no loader"),
+    Patch(f"{_MODULE}_MultiProcessingDataLoaderIter.__init__", _create_iterator, "does the same with workers"),
     Patch(f"{_MODULE}_BaseDataLoaderIter.__next__", _advance, "sees each batch"),
     Patch(f"{_MODULE}_BaseDataLoaderIter._next_index", _next_indices, "sees its indices, and applies a quarantine"),
     Patch(f"{_MODULE}_MultiProcessingDataLoaderIter._process_data", receive, "takes a worker's notes off it"),

@@ -12,7 +12,7 @@ import torch
 from lastgood.batches import datasets, refetch, rows
 from lastgood.batches.datasets import length_of
 from lastgood.batches.loaders import Loader
-from lastgood.batches.structure import take_apart
+from lastgood.batches.structure import ROOT, children, take_apart
 from lastgood.records.conclusions import BadOperand, ClassList, Survey
 from lastgood.tensors.contents import as_tensor, dtype_name
 from lastgood.tensors.pieces import mask_of
@@ -77,6 +77,14 @@ def has_all_of(field: Any, ids: torch.Tensor) -> bool:
     if own.numel() < ids.numel() or ids.numel() > _MAX_IDS:
         return False
     return Counter(ids.flatten().tolist()) <= Counter(own[torch.isin(own, ids.to(own))].tolist())
+
+
+def is_in_row(sample: Any, row: list[torch.Tensor]) -> bool:
+    """Whether each of a sample's arrays and whole numbers stands in a batch's row. One number alone shows nothing."""
+    numbers = [torch.tensor(part) for _, _, part in children(sample, ROOT) if type(part) is int]
+    arrays = list(fields_of(sample).values())
+    are_there = all(any(refetch.equal_values(own, other) for other in row) for own in (*arrays, *numbers))
+    return are_there and any(array.numel() > 1 for array in arrays)
 
 
 def identifying_fields(batch: Any, row: int, size: int, may_quote: bool) -> dict[str, str | bool | float]:

@@ -2,21 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from lastgood.batches import marks, naming, quarantine, refetch
 from lastgood.batches.copying import copy_of
 from lastgood.batches.loaders import Loader
 from lastgood.records.codec import fields_of
-from lastgood.records.conclusions import Diagnosis, Sample, SampleName
+from lastgood.records.conclusions import DatasetLevel, Diagnosis, Sample, SampleName
 from lastgood.records.kinds import Claim, Origin
 from lastgood.records.recording import RecordedBatch
 from lastgood.replay import claims
-from lastgood.replay.diagnosis import bad_files, draws, search
+from lastgood.replay.diagnosis import bad_files, draws, search, stream_errors
 from lastgood.replay.diagnosis.guard import Guard
 from lastgood.replay.runtime.player import Player
 from lastgood.steps.errors import describe_error, signature
+from lastgood.system.text import plural
 
 _OTHER_BATCHES, _OWN_DONORS, _MAX_WEIGHED = 4, 4, 32
 
@@ -37,7 +38,8 @@ class LoaderInquiry:
         indices = player.batches.indices_of(entry, loader)
         self._is_batched = isinstance(indices, list)
         self._indices = [indices] if isinstance(indices, int) else indices or []
-        self._signature = ""
+        self._signature, self._size = "", len(self._indices)
+        self._namer = naming.Namer(player.tracker.namers, player.recording.contents)
 
     def run(self) -> None:
         found = self._found
@@ -73,11 +75,41 @@ class LoaderInquiry:
         return True
 
     def _in_stream(self) -> None:
-        before = self._entry.position
-        if before:
-            claims.support(self._found, Claim.BATCH, "the stream's earlier batches load")
-            claims.blame(self._found, Origin.DATA, f"the stream gives {before} batches, and fails again on the next")
-            claims.withhold(self._found, Claim.SAMPLE, "a stream has no indices", "`lastgood replay --pdb` stops there")
+        found, before = self._found, self._entry.position
+        reading = stream_errors.read_batch(self._loader, before) if isinstance(self._dataset, Iterable) else None
+        if reading and (reading.error is None or signature(describe_error(reading.error)) == self._signature):
+            self._size = len(reading.samples)
+            found.samples = [self._unreadable(reading)] if reading.error else self._odd_in_stream(reading)
+        has_good = reading and (reading.others or reading.samples or any(each.through for each in found.samples))
+        if not (before or (found.samples and has_good)):
+            return
+        gives = f"gives {plural(before, 'batch')}, and fails again on the next" if before else "gives other samples"
+        claims.support(found, Claim.BATCH, "the stream's other samples load")
+        claims.blame(found, Origin.DATA, f"the stream {gives}")
+        if found.samples:
+            claims.support(found, Claim.SAMPLE, "the stream fails at it again, and not at those before it")
+            claims.support(found, Claim.NAME, "the stream was reading it as it failed")
+        elif not found.short_batch:
+            claims.withhold(found, Claim.SAMPLE, "a stream has no indices", "`lastgood replay --pdb` stops there")
+
+    def _unreadable(self, reading: stream_errors.Reading) -> Sample:
+        assert reading.error
+        sample = Sample(row=len(reading.samples))
+        if record := stream_errors.record_behind(reading.error):
+            (dataset, index), other = record, draws.far_from(record[1], len(record[0]))[:1]
+            if (
+                self._fails(refetch.sample_under, *record, 0)
+                and self._fails(refetch.samples_of, dataset, other, None) is False
+            ):
+                sample.through = [DatasetLevel(dataset=type(dataset).__name__, index=index)]
+                sample.name = self._namer.name(dataset, index)
+        if reading.last_file and not sample.name:
+            sample.name = f"the next after opening {reading.last_file}"
+        return sample
+
+    def _odd_in_stream(self, reading: stream_errors.Reading) -> list[Sample]:
+        bad = self._uncollatable(reading.samples, dict(enumerate(reading.others))) if reading.others else []
+        return [Sample(row=row, name=naming.carried_name(reading.samples[row], self._namer.may_quote)) for row in bad]
 
     def _collate(self, samples: list[Any]) -> Any:
         with refetch.as_in_loader(self._states):
@@ -120,7 +152,7 @@ class LoaderInquiry:
         return loaded, unloadable
 
     def _mixed(self, own: dict[int, Any], donors: Sequence[Any]) -> Any:
-        return self._collate([own.get(row, donors[row % len(donors)]) for row in range(len(self._indices))])
+        return self._collate([own.get(row, donors[row % len(donors)]) for row in range(self._size)])
 
     def _uncollatable(self, samples: list[Any], good: dict[int, Any]) -> list[int]:
         size, donors = len(samples), list(good.values())
@@ -148,22 +180,26 @@ class LoaderInquiry:
         """Names each sample, unless any other would have failed under its random draw."""
         found, dataset, indices = self._found, self._dataset, self._indices
 
+        def spoils_batch(fetch: Callable[[], Any]) -> bool:
+            return bool(_error_of(lambda: self._mixed({0: fetch()}, list(good.values()))))
+
         def raises(fetch: Callable[[], Any]) -> bool:
-            return bool(_error_of(fetch if only_loads else lambda: self._mixed({0: fetch()}, list(good.values()))))
+            return bool(_error_of(fetch)) if only_loads else spoils_batch(fetch)
 
         def check(fetch: Callable[[], Any]) -> Generator[None, None, bool]:
             yield from ()  # it needs no step
-            return raises(fetch)
+            return spoils_batch(fetch)
 
         def in_place_of(row: int, other: int) -> Any:
             return refetch.samples_of(dataset, [*indices[:row], other], self._states)[-1]
 
-        namer = naming.Namer(self._player.tracker.namers, self._player.recording.contents)
         for row in bad_rows[:_MAX_WEIGHED]:
             index, others = indices[row], draws.far_from(indices[row], len(dataset))
             again = all(raises(functools.partial(refetch.sample_under, dataset, index, seed)) for seed in draws.REDRAWS)
             if again or not all(raises(functools.partial(in_place_of, row, other)) for other in others):
-                sample = Sample(**fields_of(namer.describe(dataset, index), SampleName), row=row, fails_again=again)
+                sample = Sample(
+                    **fields_of(self._namer.describe(dataset, index), SampleName), row=row, fails_again=again
+                )
                 if again:
                     sample.bad_file = search.at_once(bad_files.find(check, dataset, index, next(iter(good))))
                 sample.mark = marks.mark_of(dataset, index)

@@ -1,21 +1,18 @@
 """Looks for the step that made a sample's bad value: in the dataset, in a stream, or in the collate function."""
 
 import itertools
-import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from lastgood.batches import refetch
-from lastgood.batches.structure import take_apart
+from lastgood.batches import refetch, streams
 from lastgood.records.conclusions import BadOperand, MadeBy, Sample
 from lastgood.replay.diagnosis import batch_facts
 from lastgood.replay.diagnosis.trial_batches import TrialBatches
 from lastgood.replay.tracing.transforms import Tracer
 from lastgood.replay.tracing.validity import Validity
 
-_STREAM_SECONDS = 5.0
 _DIFFERENT = "fetching the sample again does not give the recorded values"
 
 
@@ -40,18 +37,12 @@ def _trace_index(batches: TrialBatches, dataset: Any, row: int, validity: Validi
 
 def _trace_stream(dataset: Any, values: torch.Tensor, validity: Validity) -> Traced:
     """Traces a stream's sample. It has no index, so the stream is read until the same values come by."""
-    deadline, place = time.monotonic() + _STREAM_SECONDS, None
-    with refetch.as_in_loader():
-        for position, sample in enumerate(itertools.takewhile(lambda _: time.monotonic() < deadline, dataset)):
-            if any(refetch.equal_values(leaf, values) for leaf in take_apart(sample).leaves.values()):
-                place = position
-                break
-    if place is None:
-        return Traced(problem=f"the sample did not come by again in {_STREAM_SECONDS:.0f} s of the stream")
+    if (found := streams.find(dataset, values)) is None:
+        return Traced(problem=f"the sample did not come by again in {streams.SEARCH_SECONDS:.0f} s of the stream")
     tracer = Tracer(0, validity)
     with refetch.as_in_loader():
         samples = iter(dataset)
-        next(itertools.islice(samples, place, place), None)
+        next(itertools.islice(samples, found.position, found.position), None)
         with tracer.around(0):
             next(samples)
     return Traced(tracer.made_by, tracer.problem or (None if tracer.saw_invalid else _DIFFERENT))
@@ -67,7 +58,7 @@ def trace(
     if not sample.field:
         return None
     tensor = batch_facts.fields_of(batch)[sample.field]
-    values = tensor[sample.row] if tensor.dim() and len(tensor) == batches.size else tensor
+    values = tensor[sample.row] if tensor.dim() and len(tensor) == batches.row_count else tensor
     if (validity := _validity(values, operand)) is None:
         return None
     if batches.indices is None:

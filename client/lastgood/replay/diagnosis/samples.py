@@ -1,19 +1,21 @@
 """Finds out what the failing rows of a batch are: which records, whether they are to blame, and what spoiled them."""
 
+import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
-from lastgood.batches import datasets, marks, naming, quarantine
+from lastgood.batches import datasets, marks, naming, quarantine, refetch, streams
 from lastgood.batches.script_namers import ScriptNamers
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import BadOperand, DatasetFacts, Diagnosis, Sample, ValueSummary
 from lastgood.records.kinds import Claim, Family, Phase
 from lastgood.records.places import OpPlace
 from lastgood.replay import claims
-from lastgood.replay.diagnosis import bad_files, batch_facts, draws, made_by, tokens
+from lastgood.replay.diagnosis import bad_files, batch_facts, draws, made_by, partners, random_steps, tokens
 from lastgood.replay.diagnosis.experiments import Outcome, Trial
 from lastgood.replay.diagnosis.search import BadRows
 from lastgood.replay.diagnosis.trial_batches import TrialBatches
@@ -39,12 +41,12 @@ class SampleInquiry:
 
     def run(self, bad: BadRows, operand: BadOperand | None) -> Inquiry:
         found, batches, batch = self._found, self._batches, self._batches.whole()
-        self._positions = {batches.moved.get(position, position): position for position in bad.rows}
-        field_name = batch_facts.offending_field(batch, operand, list(self._positions), batches.size)
-        found.batch_size, found.samples = batches.size, []
+        self._positions = {self._row_of(position, batch, operand): position for position in bad.rows}
+        field_name = batch_facts.offending_field(batch, operand, list(self._positions), batches.row_count)
+        found.batch_size, found.samples = batches.row_count, []
         for row, position in sorted(self._positions.items()):
             index = batches.indices[position] if batches.indices else None
-            fields = batch_facts.identifying_fields(batch, row, batches.size, self._may_quote)
+            fields = batch_facts.identifying_fields(batch, row, batches.row_count, self._may_quote)
             found.samples.append(Sample(row=row, index=index, field=field_name, fields=fields))
         if operand and field_name and self._may_quote:
             self._place_tokens(batch_facts.fields_of(batch)[field_name], field_name, operand)
@@ -54,7 +56,7 @@ class SampleInquiry:
             self._player.progress("tracing the samples through the dataset")
             self._trace(batch, operand)
         if self._loader is not None and batches.indices:
-            yield from self._weigh(bad.rows)
+            yield from self._weigh(bad.rows, operand)
         if found.samples:
             claims.support(found, Claim.SAMPLE, "the batch fails with each of them alone, and passes without them")
             if self._loader is not None and found.samples[0].fails_again is None and not found.made_by:
@@ -62,11 +64,43 @@ class SampleInquiry:
             if self._loader is not None and batches.indices:
                 self._name(field_name if operand and batches.samples else None)
                 yield from self._find_bad_files(bad.rows)
+            elif self._may_quote:
+                self._name_in_stream(batch)
         self._player.save()
+
+    def _row_of(self, position: int, batch: Any, operand: BadOperand | None) -> int:
+        """A sample's row. Of several, the first with an offending value."""
+        span = self._batches.span
+        own = range(position * span, (position + 1) * span)
+        masks = batch_facts.offending_fields(batch, operand).values() if span > 1 else ()
+        return next(
+            (row for row in own for mask in masks if mask[row].any()), self._batches.moved.get(position, own[0])
+        )
+
+    def _name_in_stream(self, batch: Any) -> None:
+        """Names samples that have no index by the text in their rows, or else by their record in the stream."""
+        size, dataset = self._batches.row_count, self._loader and self._loader.dataset
+        for position, sample in enumerate(self._found.samples):
+            own = {
+                path: tensor[sample.row]
+                for path, tensor in batch_facts.fields_of(batch).items()
+                if tensor.shape[:1] == (size,)
+            }
+            record = {path.rpartition('["')[2].removesuffix('"]'): part for path, part in (own | sample.fields).items()}
+            sample.name = naming.carried_name(record, may_quote=True)
+            if not sample.name and own and position < _MAX_SHOWN_SAMPLES and isinstance(dataset, IterableDataset):
+                with contextlib.suppress(Exception):  # the user's dataset decides what is raised
+                    found = streams.find(dataset, max(own.values(), key=torch.numel))
+                    is_same = found and batch_facts.is_in_row(found.sample, list(own.values()))
+                    sample.name = (found.key or naming.carried_name(found.sample, True)) if found and is_same else None
+        if any(sample.name for sample in self._found.samples):
+            claims.support(
+                self._found, Claim.NAME, "the row holds that name, or the stream's record has the row's values"
+            )
 
     def _place_tokens(self, field: torch.Tensor, name: str, operand: BadOperand) -> None:
         is_text = "input_ids" in name or (operand.family == Family.INDEX_RANGE and name.endswith("[0]"))
-        for sample in self._found.samples[:_MAX_SHOWN_SAMPLES] if field.shape[:1] == (self._batches.size,) else ():
+        for sample in self._found.samples[:_MAX_SHOWN_SAMPLES] if field.shape[:1] == (self._batches.row_count,) else ():
             sample.token = tokens.describe(field[sample.row], operand, is_text)
 
     def _find_bad_files(self, bad_rows: list[int]) -> Inquiry:
@@ -78,9 +112,8 @@ class SampleInquiry:
             return self._try_batch(lambda: batches.among_good(fetch(), bad_rows), "trying a good sample's file")
 
         for sample in self._found.samples[:_MAX_SHOWN_SAMPLES]:
-            if good is not None and sample.fails_again and not self._found.made_by:
-                index = indices[self._positions[sample.row]]
-                sample.bad_file = yield from bad_files.find(check, self._loader.dataset, index, good)
+            if good is not None and sample.index is not None and sample.fails_again and not self._found.made_by:
+                sample.bad_file = yield from bad_files.find(check, self._loader.dataset, sample.index, good)
 
     def _trace(self, batch: Any, operand: BadOperand | None) -> None:
         found, sample = self._found, self._found.samples[0]
@@ -99,7 +132,7 @@ class SampleInquiry:
         seen = "that step took the field from valid to invalid" if found.made_by else "it was invalid when first read"
         claims.support(found, Claim.MADE_BY, seen)
 
-    def _weigh(self, bad_rows: list[int]) -> Inquiry:
+    def _weigh(self, bad_rows: list[int], operand: BadOperand | None) -> Inquiry:
         """Fetches each sample again under other random states, and other samples under its own."""
         found, batches, dataset = self._found, self._batches, self._loader.dataset
         found.refetch_fails = batches.samples is not None
@@ -120,16 +153,32 @@ class SampleInquiry:
             failing = batches.samples[position] if batches.samples else None
             try:
                 sample.fails_again = yield from draws.fails_again(check, dataset, batches.indices[position], failing)
-                is_doubted = batches.is_exact and not sample.fails_again and not found.made_by
-                if is_doubted and (
-                    yield from draws.spoils_others(check, dataset, batches.indices, position, batches.built_rng)
-                ):
-                    found.samples.remove(sample)
-                    seen = f"row {sample.row} fails, but so do other samples under the same random draw"
-                    claims.withhold(found, Claim.SAMPLE, seen, _SCAN)
+                if not (sample.fails_again or found.made_by):
+                    yield from self._weigh_draw(sample, check, operand)
             except Exception as error:  # the user's dataset decides what is raised
                 self._player.recorded.note(f"fetching a sample again raised {type(error).__name__}: {error}"[:300])
         found.refetch_fails |= any(sample.fails_again for sample in found.samples)
+
+    def _weigh_draw(self, sample: Sample, check: draws.Check, operand: BadOperand | None) -> Inquiry:
+        """For a sample that failed under the job's draw only: finds the partner that it drew, or the step that drew."""
+        found, batches, dataset = self._found, self._batches, self._loader.dataset
+        assert batches.indices and batches.fetched
+        position, states = self._positions[sample.row], batches.built_rng
+        up_to_it = batches.indices[: position + 1]
+        if not batches.is_exact and not (yield from check(batches.fetched[position])):
+            return  # the job's draw cannot be had again
+        for index in partners.candidates(dataset, up_to_it, states):
+            holds_it = batch_facts.offending_fields(batches.collate([refetch.sample_under(dataset, index, 0)]), operand)
+            if holds_it and (yield from draws.fails_again(check, dataset, index)):
+                sample.mixed_into, sample.index, sample.fields, sample.fails_again = sample.index, index, {}, True
+                return
+        if (yield from draws.spoils_others(check, dataset, batches.indices, position, states)):
+            found.samples.remove(sample)
+            seen = f"row {sample.row} fails, but so do other samples under the same random draw"
+            claims.withhold(found, Claim.SAMPLE, seen, _SCAN)
+        elif sample is found.samples[0] and (step := (yield from random_steps.find(check, dataset, up_to_it, states))):
+            found.made_by = step
+            claims.support(found, Claim.MADE_BY, "the sample passes when that step alone draws other numbers")
 
     def _name(self, surveyed_field: str | None) -> None:
         found, batches, dataset = self._found, self._batches, self._loader.dataset

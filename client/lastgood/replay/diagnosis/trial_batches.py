@@ -30,6 +30,7 @@ class TrialBatches:
         self.samples: list[Any] | None = None  # the same, where trials can use them
         self.is_exact = False  # they collate to the recorded batch
         self.moved: dict[int, int] = {}  # the row of each sample that the collate function puts in another place
+        self.span = 1  # the rows that each sample gives, side by side, as its several crops do
         self.is_same_listing: bool | None = None
         self.note: str | None = None
         self.built_rng = recorded.rng(entry.built_rng)
@@ -43,6 +44,26 @@ class TrialBatches:
                 self._order_by_row(self.indices)
             else:
                 self._fetch_again(self.indices)
+
+    @property
+    def row_count(self) -> int:
+        return self.size * self.span
+
+    def _rows_of(self, picks: dict[int, int]) -> dict[int, int]:
+        return {own * self.span + at: its * self.span + at for own, its in picks.items() for at in range(self.span)}
+
+    def _span_of(self, samples: list[Any]) -> int:
+        """Compares the first sample's own batch with the start of the whole one."""
+        whole, first = (take_apart(self.collate(some)).leaves for some in (samples, samples[:1]))
+        span = rows.row_count(list(first.values())) or 1
+        are_stacked = first.keys() == whole.keys() and all(
+            leaf.ndim
+            and len(leaf) == span
+            and len(whole[path]) == span * self.size
+            and refetch.equal_values(leaf, whole[path][:span])
+            for path, leaf in first.items()
+        )
+        return span if are_stacked and rows.row_count(self.whole()) == span * self.size else 1
 
     def size_of(self, entry: RecordedBatch) -> int:
         if (indices := self._recorded.header(entry).indices) is not None:
@@ -81,7 +102,9 @@ class TrialBatches:
             return
         self.fetched = samples if len(samples) == self.size else None
         if self.fetched and self.size > 1 and not self.loader.keeps_order:
-            self.moved = self._moves(self.collate, self.fetched)
+            with contextlib.suppress(Exception):  # the user's collate function decides what is raised
+                self.span = self._span_of(self.fetched)
+            self.moved = self._moves(self.collate, self.fetched) if self.span == 1 else {}
         if self.is_exact:
             self.samples = samples
         else:
@@ -109,7 +132,7 @@ class TrialBatches:
 
     def _has_only_rows(self) -> bool:
         try:
-            rows.mix(self.whole(), self.size, self.whole(), {0: 0})
+            rows.mix(self.whole(), self.row_count, self.whole(), {0: 0})
         except rows.NotByRowsError:
             return False
         return True
@@ -186,7 +209,10 @@ class TrialBatches:
             return
         count = len(indices) if isinstance(indices, list) else self.size
         yield lambda kept: rows.mix(
-            self._load(self._entry), self.size, self._load(good), {row: row % count for row in self._left_out(kept)}
+            self.whole(),
+            self.row_count,
+            self._load(good),
+            self._rows_of({at: at % count for at in self._left_out(kept)}),
         )
 
     def _from_own_row(self, donor: int, partly: bool = False) -> KeepRows:
@@ -194,7 +220,7 @@ class TrialBatches:
             return self._collated([self.samples[donor]])
 
         def keep(kept: Sequence[int]) -> Any:
-            batch = self._load(self._entry)
-            return rows.mix(batch, self.size, batch, dict.fromkeys(self._left_out(kept), donor), partly=partly)
+            batch, picks = self.whole(), self._rows_of(dict.fromkeys(self._left_out(kept), donor))
+            return rows.mix(batch, self.row_count, batch, picks, partly=partly)
 
         return keep

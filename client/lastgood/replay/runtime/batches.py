@@ -9,6 +9,7 @@ import torch
 
 from lastgood.batches import datasets, rows
 from lastgood.batches.loaders import Loader
+from lastgood.batches.patience import patience
 from lastgood.batches.structure import take_apart
 from lastgood.errors import LastgoodError
 from lastgood.records.batches import Indices
@@ -17,6 +18,7 @@ from lastgood.redaction.redactor import FILLER
 from lastgood.replay.runtime.recorded import Recorded, UnusableBatchError
 
 _STREAM_SECONDS = 20
+_HANG_FACTOR, _UNKNOWN_FETCH_SECONDS = 20, 0.25
 _OTHER_DATASET = (
     "the dataset's length or order is not the job's, so the recorded indices stand for other samples; "
     "`lastgood scan` checks the dataset as it is now"
@@ -48,6 +50,15 @@ class Batches:
         if indices is not None and batch.listing not in (None, datasets.listing(loader.dataset)):
             self._give_up(_OTHER_DATASET)
         return indices
+
+    def limit_patience(self, key: str, loader: Loader) -> None:
+        """Sets how long a fetch may take before it counts as hung, by the time that a good batch takes here."""
+        if self._recorded.recording.hangs and patience.seconds is None:
+            good, started = self.good(key), time.monotonic()
+            if good and (indices := self.indices_of(good, loader)) is not None:
+                loader.fetch(indices)
+            usual = time.monotonic() - started if good else _UNKNOWN_FETCH_SECONDS
+            patience.seconds = math.ceil(_HANG_FACTOR * usual)
 
     def build(self, batch: RecordedBatch, loader: Loader) -> Any:
         """Builds a batch that the job's loader could not. What the loader raises now goes to the caller."""

@@ -16,6 +16,7 @@ from lastgood.records.replays import Plan
 from lastgood.replay.runtime.batches import Batches
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.runtime.schedule import DueBatch, Schedule
+from lastgood.system import pools
 
 
 @dataclass(eq=False)
@@ -50,21 +51,22 @@ class Feeder:
         self.unbuilt: Delivery | None = None  # whose loader is to raise as it did in the job
 
     @property
-    def is_earlier_cell(self) -> bool:
-        """A notebook's cells before the recorded one only set the scene."""
-        return cells.ran.shell is not None and len(cells.ran.sources) < (self._recorded.recording.cell or 0)
+    def is_preamble(self) -> bool:
+        """A notebook's cells before the recorded one only set the scene, as do a pool's other tasks."""
+        recording = self._recorded.recording
+        if recording.task:
+            return pools.current_task() != recording.task
+        return cells.ran.shell is not None and len(cells.ran.sources) < (recording.cell or 0)
 
     def key_of(self, pass_: Pass) -> str | None:
         """The job's name for the pass's source, if it had that source."""
         source = pass_.source
-        return (
-            None if self.is_earlier_cell else self.schedule.recorded_key(source.key[:200], source.kind, source.ordinal)
-        )
+        return None if self.is_preamble else self.schedule.recorded_key(source.key[:200], source.kind, source.ordinal)
 
     def supply(self, loader: Loader, pass_: Pass) -> Supply:
         key, reruns = self.key_of(pass_), self._plan.method == Method.RERUN
         self.loaders[key or pass_.source.key] = loader
-        if reruns or self.is_earlier_cell:
+        if reruns or self.is_preamble:
             length = None if reruns or pass_.endless_epoch else 1
             yield from ((batch, Delivery()) for batch in itertools.islice(loader.start(), length))
             return
@@ -73,6 +75,8 @@ class Feeder:
         while (due := self.schedule.peek(key, pass_.number)) and recorded_pass in (None, due.batch.pass_):
             while self.schedule.is_early(due, pass_.fetched) and (filler := next(fillers, None)):
                 yield filler
+            if due.batch.unbuilt:
+                self.batches.limit_patience(due.batch.source, loader)
             if (instead := self._take_over(due, loader)) is not None:
                 yield from instead
                 return
@@ -100,7 +104,8 @@ class Feeder:
         length = loader.length or self.schedule.stream_length(key, pass_.number)
         for count, filler in enumerate(self._fillers(key, loader), 1):
             yield filler
-            if not pass_.endless_epoch and (count == length or not self.schedule.runs_full_passes):
+            runs_on = self.schedule.runs_full_passes or pass_.is_regrouped  # whose first step needs several batches
+            if not pass_.endless_epoch and (count == length or not runs_on):
                 return
             if self.schedule.peek(key, pass_.number):
                 yield from self.supply(loader, pass_)

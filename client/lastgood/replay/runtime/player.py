@@ -127,7 +127,7 @@ class Player(Observer):
         self.shards.model_seen()
         self.result.started = self.result.started or time.time()
         collector.resume()
-        if self.reruns and not self.feeder.is_earlier_cell:
+        if self.reruns and not self.feeder.is_preamble:
             self.current.step = RecordedStep(step=step.number)
             if step.number > self.wanted[-1].step + _RERUN_MARGIN:
                 self.all_passed()
@@ -219,7 +219,7 @@ class Player(Observer):
         self.script_failed(delivery, described)
 
     def part_ended(self, error: BaseException | None) -> None:
-        if self.feeder.is_earlier_cell:
+        if self.feeder.is_preamble:
             self.tracker.start_over()
         elif error and self.recording.cell:
             self.failed(error)

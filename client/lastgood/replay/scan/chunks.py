@@ -73,7 +73,7 @@ class Chunks(Dataset[Chunk]):
             samples = []
         for index in chunk.positions:
             try:
-                samples.append(dataset[index])
+                samples += refetch.samples_here(dataset, [index])
             except Exception as error:
                 chunk.unloadable[index] = _describe(error)
         chunk.positions = [index for index in chunk.positions if index not in chunk.unloadable]

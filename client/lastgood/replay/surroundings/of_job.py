@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
+from lastgood.bundle.manifest import Bundle
 from lastgood.errors import LastgoodError
 from lastgood.records.start import Start, Surroundings
 
@@ -29,8 +30,10 @@ def edited_sources(start: Start | None, moved: Callable[[str], str] = str) -> di
     return edited
 
 
-def as_job_started(start: Start | None, job_ended: float, sources: dict[str, str]) -> Surroundings:
+def as_job_started(start: Start | None, job_ended: float, sources: dict[str, str], bundle: Bundle) -> Surroundings:
     if start is None:
         return Surroundings()
-    hidden = start.first_step, job_ended
-    return Surroundings(by_watch=start.by_watch, seeds=start.seeds, sources=sources, cells=start.cells, hidden=hidden)
+    hidden, task = (start.first_step, job_ended), bundle.recording.task if bundle.recording else None
+    return Surroundings(
+        by_watch=start.by_watch, seeds=start.seeds, sources=sources, cells=start.cells, hidden=hidden, task=task
+    )

@@ -152,7 +152,7 @@ class Flow:
 
     def _enter(self, frame: ReplayFrame) -> Any:
         is_users, variables = frames.is_users(frame.file), dict(frame.variables)
-        transform = _transform_name(frame, is_users) or (self.calls[-1].transform if self.calls else None)
+        transform = transform_name(frame, is_users) or (self.calls[-1].transform if self.calls else None)
         call = _Call(frame, is_users, transform, _index_name(frame))
         variables.pop(call.index, None)
         for name, argument in variables.items():
@@ -232,7 +232,7 @@ class Flow:
             self.sample += values
 
 
-def _transform_name(frame: ReplayFrame, is_users: bool) -> str | None:
+def transform_name(frame: ReplayFrame, is_users: bool) -> str | None:
     """A function of the user's, or a pipeline's own object, such as torchvision's Resize."""
     name, owner = frame.function, frame.variables.get("self")
     if name in ("__call__", "forward") and owner is not None:
