@@ -42,7 +42,7 @@ bench:
 	$(call ON_GPU,.venv/.frameworks) -m benchmarks $(ARGS)
 
 IS_SIMULATED = $(findstring simulated,$(ARGS))
-accuracy: $(if $(IS_SIMULATED),.venv-cuda/.ready,.venv/.dev)
+accuracy: .venv/.dev $(if $(findstring cpu,$(ARGS)),,.venv-cuda/.ready)
 	$(if $(IS_SIMULATED),$(SIMULATED),$(BIN)/python) -m benchmarks.accuracy $(ARGS)
 
 test-frameworks: .venv/.frameworks

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,9 +14,10 @@ from pathlib import Path
 from benchmarks.accuracy import grading, jobs, traits
 from benchmarks.accuracy.grading import HEADLINE, Grade
 from benchmarks.accuracy.jobs import Job
+from benchmarks.harness import ROOT
 from tests import simulated_gpu
 
-_RIGHT_SHARE = 0.9
+_RIGHT_SHARE = 0.95
 
 
 @dataclass
@@ -56,7 +58,7 @@ def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
     harmed, met = sum(score.is_harmed for score in scores), set().union(*map(traits.pairs_of, chosen))
     print(f"{len(scores)} jobs, in which {len(met)} of {len(wanted)} pairs of traits meet\n")
     print("| Figure | Measured | Target |\n|---|---|---|")
-    print(f"| Reports with a wrong statement | {wrong} of {len(faulty)} | 0 |")
+    print(f"| Reports with any wrong line | {wrong} of {len(faulty)} | 0 |")
     print(f"| Op, line, sample and origin all right | {right} of {len(faulty)} | {_RIGHT_SHARE:.0%} |")
     print(f"| Healthy jobs and ordinary bugs, changed or alarmed | {harmed} of {len(scores) - len(faulty)} | 0 |")
     print("\n| Statement | Right | Unknown | Wrong |\n|---|---|---|---|")
@@ -66,26 +68,49 @@ def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
     return not wrong and not harmed and right >= _RIGHT_SHARE * len(faulty)
 
 
+def _score_simulated(numbers: list[int], options: argparse.Namespace) -> list[Score]:
+    """Runs those jobs in a process that has the simulated GPU."""
+    python = str(ROOT / ".venv-cuda/bin/python")
+    command = [python, "-m", "tests.simulated_gpu", python, "-m", "benchmarks.accuracy", "--device=simulated", "--json"]
+    command += [
+        f"--{name}={value}" for name in ("seed", "jobs", "parallel", "keep") if (value := getattr(options, name))
+    ]
+    printed = subprocess.run([*command, "--only", *map(str, numbers)], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    scores = json.loads(printed.stdout)
+    return [Score({name: Grade(grade) for name, grade in grades.items()}, is_harmed) for grades, is_harmed in scores]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=8)
+    parser.add_argument("--seed", type=int, default=9)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
-    parser.add_argument("--device", choices=("cpu", "cuda", "simulated"), default="cpu")
+    devices = "mixed runs a quarter of the jobs on the simulated GPU, and the others on the CPU"
+    parser.add_argument("--device", choices=("mixed", "cpu", "cuda", "simulated"), default="mixed", help=devices)
     parser.add_argument("--parallel", type=int, default=min(8, os.cpu_count() or 1))
+    parser.add_argument("--json", action="store_true", help="print each job's grades in place of the scorecard")
     parser.add_argument(
         "--keep", type=Path, metavar="FOLDER", help="save each job that is not all right, with its reports"
     )
     options = parser.parse_args()
     if (options.device == "simulated") != simulated_gpu.is_active():
         parser.error("--device=simulated goes with the simulated GPU: use `make accuracy ARGS=--device=simulated`")
-    on_gpu = options.device != "cpu"
     chosen = dict(enumerate(itertools.islice(traits.choose(options.seed), options.jobs)))
     chosen = {number: each for number, each in chosen.items() if not options.only or number in options.only}
+    may_be_simulated = [number for number, each in chosen.items() if each["fault"] not in traits.HANGS]
+    simulated = may_be_simulated[::-3][: len(chosen) // 4] if options.device == "mixed" else []
+    on_gpu, own = options.device in ("cuda", "simulated"), [number for number in chosen if number not in simulated]
     with ThreadPoolExecutor(options.parallel) as pool:
-        planned = {number: Job(each, 1000 * options.seed + number, on_gpu) for number, each in chosen.items()}
+        planned = {number: Job(chosen[number], 1000 * options.seed + number, on_gpu) for number in own}
         scores = list(pool.map(lambda pair: _score(*pair, options.keep), planned.items()))
-    return 0 if _print_scorecard(scores, list(chosen.values())) else 1
+    scores += _score_simulated(simulated, options) if simulated else []
+    if options.json:
+        print(
+            json.dumps(
+                [({name: grade.value for name, grade in each.grades.items()}, each.is_harmed) for each in scores]
+            )
+        )
+    return 0 if options.json or _print_scorecard(scores, list(chosen.values())) else 1
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ class Gpu(TorchDispatchMode):
 
 def main() -> None:
     _, symptom, *sys.argv = sys.argv
+    sys.argv[0] = os.path.abspath(sys.argv[0])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
         runpy.run_path(sys.argv[0], run_name="__main__")

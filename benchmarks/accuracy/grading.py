@@ -1,11 +1,12 @@
 """Grades each statement of a job's reports against what was planted in the job."""
 
 import re
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from benchmarks.accuracy.answers import ANSWERS, SKIPPED, Answer, failing_trips, first_ranks
 from benchmarks.accuracy.jobs import Job, Run
+from benchmarks.accuracy.lines import LineChecks, rows_of
 
 Incident = dict[str, Any]
 HEADLINE = ("op", "line", "sample", "origin")
@@ -15,44 +16,6 @@ class Grade(Enum):
     RIGHT = "right"
     UNKNOWN = "unknown"
     WRONG = "wrong"
-
-
-@dataclass(frozen=True)
-class Answer:
-    family: str
-    op: str | None  # a pattern, for a host error of its type; None if the value was stored that way
-    origin: str = "data"  # "unknown" where neither the data nor the model is at fault
-    advice: str = "$^"  # a pattern for all advice that is true
-    mark: str = "fails"
-    field: str | None = None  # of the batch, that holds the bad value
-    is_batchs: bool = False  # the fault, and no sample's
-
-    @property
-    def has_sample(self) -> bool:
-        return self.origin == "data" and not self.is_batchs
-
-
-ANSWERS = {
-    "label": Answer("class_target", "nll_loss", field="groups"),
-    "shifted_label": Answer("class_target", "nll_loss", field="groups"),
-    "mosaic_label": Answer("class_target", "nll_loss", field="groups"),
-    "token": Answer("index_range", "embedding", advice="has 10 rows", field="tokens"),
-    "probability": Answer("probability_range", "binary_cross_entropy", advice="targets must lie in", field="chances"),
-    "stored_nan": Answer("non_finite", None, field="readings"),
-    "transform_nan": Answer("non_finite", "div", mark="makes", field="readings"),
-    "negative_log": Answer("non_finite", "log", advice="gets a negative value"),
-    "sqrt_gradient": Answer("non_finite", "sqrt", advice="gradient of sqrt"),
-    "divergence": Answer("non_finite", "_to_copy", "model", "overflows float16"),
-    "optimizer": Answer("non_finite", "(_foreach_)?addcdiv_", "model", "divides by zero.*eps"),
-    "every_batch": Answer("class_target", "nll_loss", "unknown"),
-    "unreadable": Answer("host_error", "OSError"),
-    "odd_shape": Answer("host_error", "RuntimeError"),
-    "host_check": Answer("host_error", "ValueError"),
-    "negative_scale": Answer("sampling_probability", "Normal", advice="standard deviation is -1", field="readings"),
-    "short_batch": Answer("host_error", "RuntimeError", advice="drop_last", is_batchs=True),
-}
-_SKIPPED = Answer("non_finite", "nll_loss", "unknown", "Every target of the batch is ignored", "skipped")
-_SKIPPED_STEP = 3
 
 
 def _grade(said: object, is_right: object) -> Grade:
@@ -65,6 +28,9 @@ def _absence(said: object) -> Grade:
 
 
 def _place(job: Job, answer: Answer, incident: Incident) -> dict[str, Grade]:
+    if answer.hung_rank is not None:  # it has no op, and is placed by its rank and by what that rank did
+        is_placed = incident["rank"] is not None and incident["advice"]
+        return {"op": _absence(incident["failure"]), "line": Grade.RIGHT if is_placed else Grade.UNKNOWN}
     is_reproduced = incident["verdict"] == "reproduced"  # else the report does not give its failure as the job's
     place = incident.get("first_non_finite" if answer.family == "non_finite" else "failure") if is_reproduced else None
     if not place:
@@ -72,12 +38,12 @@ def _place(job: Job, answer: Answer, incident: Incident) -> dict[str, Grade]:
     if answer.op is None:
         grade = _grade(place.get("field"), place.get("field") == 'batch["readings"]' and not incident["made_by"])
         return {"op": grade, "line": grade}
-    op = place["op"] or (place.get("message") if answer.family == "host_error" else None)
+    op = place["op"] or (place.get("message") if answer.family in ("host_error", "stall") else None)
     return {  # without an op, the report only says where the value already was
         "op": _grade(op, re.match(answer.op, op or "")),
         "line": _grade(
             op and place["line"],
-            place["line"] == job.line(answer.mark) and place["file"].endswith("/train.py"),
+            place["line"] in job.lines(answer.mark) and place["file"].endswith("/train.py"),
         ),
     }
 
@@ -99,7 +65,7 @@ def _sample(job: Job, incident: Incident) -> Grade:
 
 def _statements(job: Job, run: Run, answer: Answer, incident: Incident) -> dict[str, Grade]:
     made_by, made_at = incident["made_by"], job.line("makes") if answer.has_sample else None
-    verdict = incident["verdict"] == "reproduced" or None
+    verdict = incident["verdict"] == ("reproduced" if answer.hung_rank is None else "not_replayed") or None
     grades = {
         "verdict": _grade(verdict, verdict),
         "family": _grade(incident["family"], incident["family"] == answer.family),
@@ -112,40 +78,48 @@ def _statements(job: Job, run: Run, answer: Answer, incident: Incident) -> dict[
     if answer.origin == "unknown":
         grades["origin"] = _absence(incident["origin"])
     if answer.has_sample:
-        first, fields = min(run.first_met.values()), {sample["field"] for sample in incident["samples"]} - {None}
+        fields = {sample["field"] for sample in incident["samples"]} - {None}
         grades["field"] = _absence(sorted(fields - {f'batch["{answer.field}"]'}))
-        grades["rank"] = _grade(incident["rank"], run.first_met.get(incident["rank"]) == first)
+    checks = LineChecks(job, run, answer, incident)
+    (_, headline), *rows = rows_of(incident["printed"])
+    grades |= {name: _grade(is_right, is_right) for name, is_right in checks.of_headline(headline).items()}
+    grades["role"] = _grade(incident["role"] != "suspect" or None, incident["role"] == "culprit")
+    for label, text in rows:
+        if not checks.is_true(label, text):
+            grades[label] = Grade.WRONG
+        elif label in ("trend", "model", "hang", "victims"):
+            grades.setdefault(label, Grade.RIGHT)
     return grades
 
 
 def has_fault(job: Job, run: Run) -> bool:
     """By chance a job may never use its bad record in a step that takes the faulty branch."""
     answer = ANSWERS.get(job.traits["fault"])
-    if answer is None or answer.is_batchs:
-        return answer is not None and run.exit_code != 0
-    return not answer.has_sample or bool(run.first_met)
+    return (
+        answer is not None
+        and (not answer.has_sample or bool(first_ranks(job, run, answer)))
+        and (not answer.is_batchs or run.exit_code != 0)
+    )
 
 
 def is_alarmed(job: Job, run: Run) -> bool:
     """For a job that has no fault of the data's or the model's, though it may have an ordinary bug."""
-    return any(not _is_skipped(job, incident) for incident in run.incidents)
+    return any(not _is_skipped(job, run, incident) for incident in run.incidents)
 
 
-def _is_skipped(job: Job, incident: Incident) -> bool:
-    return job.traits["skipped_nan"] == "yes" and (incident["family"], incident["step"]) == (
-        "non_finite",
-        _SKIPPED_STEP,
-    )
+def _is_skipped(job: Job, run: Run, incident: Incident) -> bool:
+    steps = [trip.number for trip in failing_trips(job, run, SKIPPED, 0)]
+    return incident["family"] == "non_finite" and incident["step"] in steps
 
 
 def grade(job: Job, run: Run) -> dict[str, Grade]:
     """For a job with a fault. The NaN that some jobs skip has a report too, which may only lower a grade."""
     answer = ANSWERS[job.traits["fault"]]
-    reports = [_statements(job, run, answer, each) for each in run.incidents if not _is_skipped(job, each)]
-    skipped = [_statements(job, run, _SKIPPED, each) for each in run.incidents if _is_skipped(job, each)]
+    reports = [_statements(job, run, answer, each) for each in run.incidents if not _is_skipped(job, run, each)]
+    skipped = [_statements(job, run, SKIPPED, each) for each in run.incidents if _is_skipped(job, run, each)]
     grades = reports[0] if reports else dict.fromkeys(("verdict", *HEADLINE), Grade.UNKNOWN)
     for other in (*reports[1:], *skipped):
-        grades |= {name: Grade.WRONG for name, each in other.items() if each == Grade.WRONG and name != "rank"}
+        grades |= {name: Grade.WRONG for name, each in other.items() if each == Grade.WRONG}
     innocent = [line for line in run.quarantined if not answer.has_sample or f"train/{job.planted:03d}.rec" not in line]
     return {**grades, "quarantine": _absence(innocent)}
 

@@ -7,13 +7,23 @@ from collections.abc import Iterator
 Traits = dict[str, str]
 Pair = tuple[tuple[str, str], tuple[str, str]]
 
+HANGS = ("skipped_backward", "lone_validation", "uneven_ranks")
 AXES = {
     "fault": (
         *("none", "label", "shifted_label", "mosaic_label", "token", "probability", "stored_nan", "transform_nan"),
         *("negative_log", "sqrt_gradient", "divergence", "optimizer", "every_batch"),
-        *("unreadable", "odd_shape", "host_check", "negative_scale", "short_batch", "ordinary_bug"),
+        *(
+            "unreadable",
+            "odd_shape",
+            "host_check",
+            "negative_scale",
+            "short_batch",
+            "ordinary_bug",
+            "endless_sample",
+            *HANGS,
+        ),
     ),
-    "data": ("indexed", "stream", "boxes", "zipped"),
+    "data": ("indexed", "stream", "boxes", "zipped", "rebatched"),
     "order": ("seeded", "unseeded"),
     "augment": ("none", "global", "own"),
     "workers": ("0", "2"),
@@ -27,12 +37,17 @@ AXES = {
     "forbidden": ("no", "yes"),
     "edited": ("no", "yes"),
     "skipped_nan": ("no", "yes"),
+    "sweep": ("no", "yes"),
+    "peek": ("no", "yes"),
     "ranks": ("1", "2"),
+    "pool": ("no", "yes"),
     "device": ("native", "late", "abort"),
 }
 _NEVER_TOGETHER = {
     (("fault", "none"), ("skipped_nan", "yes")),  # a NaN loss is an incident
     (("fault", "sqrt_gradient"), ("precision", "scaler")),  # the scaler skips the step, so nothing goes wrong
+    (("ranks", "2"), ("pool", "yes")),
+    *((("fault", hang), alone) for hang in HANGS for alone in (("ranks", "1"), ("pool", "yes"))),
 }
 _CANDIDATES = 30
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +76,7 @@ def _attach(by_watch: bool) -> None:
         try:
             from lastgood.hook.install import install
 
+            sources.keep(sys.argv[0] if sys.argv else None)  # a spawned process learns its script late
             install(cwd, variables, _overrides, by_watch)
         except Exception as error:
             write_line(f"cannot attach, the job runs unwatched: {error!r}")

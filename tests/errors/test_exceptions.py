@@ -174,7 +174,7 @@ def test_a_last_batch_of_one_blames_no_sample(space, layer):
     assert quarantined(space) == [] and space.lastgood("scan", "last").returncode == 125
 
 
-def test_a_stream_that_raises_names_its_batch_and_no_sample(space):
+def test_a_stream_that_raises_names_its_batch_and_the_samples_place(space):
     source = """
     class Broken(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -183,8 +183,8 @@ def test_a_stream_that_raises_names_its_batch_and_no_sample(space):
     """
     script, report = run(space, source + LOOP.format(workers=1))
     incident = space.incident()
-    assert (summary(incident), incident["failure"]["line"]) == (("reproduced", "data", []), line_of(script))
-    assert "the stream gives 5 batches" in report
+    assert (summary(incident), incident["failure"]["line"]) == (("reproduced", "data", [None]), line_of(script))
+    assert "the stream gives 5 batches" in report and "number 42 of worker 0's stream, row 1" in report
 
 
 def test_one_ranks_unreadable_sample_makes_the_other_a_victim(space):

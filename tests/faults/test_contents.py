@@ -85,7 +85,7 @@ def test_awkward_batches_leave_training_alone_and_the_bundle_says_what_it_lacks(
         lacks[incident["job"]] = " ".join(incident["lacks"])
         tensors[incident["job"]] = load_file(path.parent / "batches/failing/batch-0.safetensors")
     assert [found["batch[1]"].tolist() for found in tensors.values()] == [[9]] * 6
-    assert "cannot be pickled" in lacks["unpicklable"] and "too deep" in lacks["deep"]
+    assert "could not be saved" in lacks["unpicklable"] and "too deeply" in lacks["deep"]
     assert "batch[2]: it is sparse" in lacks["sparse"] and "batch[2]: it is over the spool's budget" in lacks["huge"]
     assert lacks["empty"] == lacks["strided"] == ""
     assert tensors["empty"]["batch[2][0]"].shape == (0, 3)

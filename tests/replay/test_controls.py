@@ -192,7 +192,8 @@ def test_a_skipped_nan_is_not_the_cause_of_the_next_steps_bad_label(space):
             update(loss)
     """
     run(space, source)
-    incident = space.incident()
+    incident, skipped = (space.ask("show", each["id"]) for each in space.ask("list"))
+    assert (skipped["step"], skipped["family"]) == (5, "non_finite")
     assert (summary(incident), incident["step"], incident["first_non_finite"]) == (
         ("reproduced", "data", [41]),
         6,

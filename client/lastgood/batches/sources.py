@@ -56,6 +56,7 @@ class Pass:
     fetched: int = 0
     bound: int = 0
     ended: bool = False
+    has_trained: bool = False
     in_order: bool = False  # the script takes its batches oldest first, not newest
     in_bursts: bool = False
     by_identity: bool = False  # the fetched tensors themselves reach the model

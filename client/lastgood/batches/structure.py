@@ -24,6 +24,8 @@ MAX_TENSORS = 4096
 MAX_TEXT_BYTES = 4 << 20
 _NUMBERS_PER_NODE = 16  # in a list of nothing else
 
+_SMALL_TENSOR = 256
+_NUMPY_TYPES = (torch.float64, torch.float32, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 ROOT = "batch"
 _SCALARS = frozenset({int, float, bool, type(None)})
 _quoted = functools.lru_cache(maxsize=MAX_TENSORS)(json.dumps)
@@ -187,6 +189,12 @@ class _BoundedBuffer(io.BytesIO):
         return super().write(data)
 
 
+def _is_small_on_host(value: Any) -> bool:
+    """Whether it is a tensor that can go with the objects around it, as the affine matrix of a medical scan does."""
+    is_plain = type(value) is Tensor and value.is_cpu and value.layout is torch.strided and not value.requires_grad
+    return is_plain and value.numel() <= _SMALL_TENSOR and value.dtype in _NUMPY_TYPES
+
+
 class _Pickler(pickle.Pickler):
     paths: dict[int, str]
 
@@ -196,12 +204,14 @@ class _Pickler(pickle.Pickler):
             return numpy.str_, (str(value),)
         if type(value) is numpy.ndarray and value.dtype.kind == "U" and value.size:
             return numpy.array, (value.tolist(), value.dtype.str)
+        if _is_small_on_host(value):
+            return torch.from_numpy, (value.numpy(),)
         return NotImplemented
 
     def persistent_id(self, value: Any) -> Any:
         path = self.paths.get(id(value))
         if path is None:
-            if isinstance(value, Tensor | torch.nn.Module | Dataset):
+            if isinstance(value, Tensor | torch.nn.Module | Dataset) and not _is_small_on_host(value):
                 raise pickle.PicklingError(
                     f"it holds a {type(value).__name__} that lastgood cannot reach"
                 )  # which might wait for the device

@@ -89,7 +89,8 @@ ALLOCATOR_MEMORY = KnownError(
         "Cuda failure 2 'out of memory'",
         "cudaErrorMemoryAllocation",
         "CUDA_ERROR_OUT_OF_MEMORY",
-        "cupy.cuda.memory.OutOfMemoryError",
+        "cuda.memory.OutOfMemoryError",
+        "Error: Allocation on device",
     ),
     _LESS_MEMORY,
     "The GPU ran out of memory.",
@@ -103,6 +104,7 @@ TPU_MEMORY = KnownError(
     "The TPU ran out of memory.",
     memory="tpu",
 )
+SOME_MEMORY = KnownError(Family.OUT_OF_MEMORY, False, ("OutOfMemoryError:",), _LESS_MEMORY)
 HOST_ALLOCATOR = KnownError(
     Family.OUT_OF_MEMORY,
     False,
@@ -188,6 +190,7 @@ KNOWN_ERRORS = (
     ANOMALY,
     ALLOCATOR_MEMORY,
     TPU_MEMORY,
+    SOME_MEMORY,
     HOST_ALLOCATOR,
     SHARED_MEMORY,
     PEER_ACCESS,

@@ -281,7 +281,8 @@ class Recorder(Observer):
         """Writes the open step's record, with its place in its model's history."""
         tracker, begun = self._tracker, self._begun
         assert tracker.step and begun
-        step, history, pass_ = tracker.step, tracker.histories.current, tracker.epoch_pass(tracker.step)
+        step, history = tracker.step, tracker.histories.current
+        pass_ = tracker.epoch_pass(step) if tracker.regrouped else step.pass_
         # An evaluation may run with gradients too. A loader's first step does not show which it is.
         may_train = step.training and (pass_.source.trains or history.newest is None)
         if pass_.source.kind is SourceKind.LOADER and (may_train or self._last_epoch is None):

@@ -181,7 +181,7 @@ def add_hung_fetch(writer: BundleWriter, recording: Recording, note: FetchNote, 
 
 def _keep_to_one_task(recording: Recording, step: int) -> None:
     """Leaves out what a pool's worker did for other tasks than the one that this step is from."""
-    steps = [each for each in recording.steps if each.batches]
+    steps = [each for each in recording.steps if each.batches and each.batches[0].task]
     if own := next((each for each in steps if each.step >= step), steps[-1] if steps else None):
         task = recording.task = own.batches[0].task
         recording.steps = [each for each in recording.steps if all(batch.task == task for batch in each.batches)]

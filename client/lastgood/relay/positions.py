@@ -13,6 +13,7 @@ from lastgood.system import frames
 
 Frame = tuple[str, int, str]
 _FRAME = re.compile(r'^ *File "(.*)", line (\d+),? in (.*)$', re.MULTILINE)
+_FETCHES_IN_A_STEP = 4
 _WAITS = {"/torch/autograd/": "backward", "/torch/cuda/": "device"}
 _WAITS |= {"/torch/distributed/": "collective", "/torch/nn/parallel/": "collective"}
 
@@ -37,13 +38,12 @@ def stack_of(ending: Ending) -> str:
     return ending.error.traceback if ending.error else ending.stack or ""
 
 
-def _newest_training_fetch(reader: SpoolReader) -> FetchRecord | None:
-    """The newest fetch that trains, or that of any loader if no optimizer has stepped."""
+def _newest_training_fetches(reader: SpoolReader) -> list[FetchRecord]:
+    """The newest fetches that train, or those of any loader if no optimizer has stepped. A step may have several."""
     newest = reader.fetches.newest()
     records = filter(None, map(reader.fetches.record, range(newest, max(0, newest - STEP_SLOTS), -1)))
-    loaded = (record for record in records if record.kind == SourceKind.LOADER)
-    last = next(loaded, None)
-    return last if last is None or last.optimizer_step else next(filter(lambda each: each.optimizer_step, loaded), last)
+    loaded = [record for record in records if record.kind == SourceKind.LOADER]
+    return ([record for record in loaded if record.optimizer_step] or loaded)[:_FETCHES_IN_A_STEP]
 
 
 def place_in(stack: str) -> Place | None:
@@ -53,10 +53,11 @@ def place_in(stack: str) -> Place | None:
 def position_of(rank: int, reader: SpoolReader, stack: str, waits_in: str | None) -> Position:
     position = Position(rank=rank, step=reader.steps.newest(), waits_in=waits_in, place=place_in(stack))
     position.counts = reader.counts.record(reader.counts.newest())
-    if fetch := _newest_training_fetch(reader):
+    if fetches := _newest_training_fetches(reader):
+        fetch, passes = fetches[0], {each.source: each.pass_ for each in reversed(fetches)}
         notices = filter(None, map(reader.events.record, reader.events.after(0)))
         position.batches = fetch.position + 1
         if position.counts:
             position.counts.fetches = fetch.earlier_batches + position.batches
-        position.loader_ended = any(notice.ended_pass == (fetch.source, fetch.pass_) for notice in notices)
+        position.loader_ended = any(notice.ended_pass in passes.items() for notice in notices)
     return position

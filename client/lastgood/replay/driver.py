@@ -227,7 +227,7 @@ class Driver:
         if (begun or steps)[-1] in remaining:
             return self._not_replayed(result)
         if remaining:
-            self._note(f"steps {', '.join(map(str, remaining))} could not be reached")
+            self._note(f"the replay did not reach step {some(list(map(str, remaining)), 4)}")
         return ReplayResult(
             verdict=Verdict.NOT_REPRODUCED,
             method=methods[0],

@@ -163,6 +163,8 @@ class StepTracker(Subject):
 
     def forward_starting(self, module: torch.nn.Module, inputs: Inputs) -> Inputs:
         """Returns the inputs that the module is to get."""
+        if self.histories.current.newest is None and any(each.is_meta for each in tensors_in(inputs)):
+            return inputs  # it only asks for shapes, as Keras does to build a model
         generation = self.models.generation
         name = (root := self.models.see(module)).name
         if generation != self.models.generation:
@@ -298,7 +300,7 @@ class StepTracker(Subject):
         histories, pass_ = self.histories, self.epoch_pass(step)
         if histories.last_trained is not histories.current:
             histories.last_trained, histories.current.since = histories.current, step.number
-        step.pass_.source.trains = pass_.source.trains = True
+        step.pass_.source.trains = pass_.source.trains = pass_.has_trained = True
         histories.current.trained_on(pass_)
 
     def gradients_taken(self, loss: Tensor) -> None:

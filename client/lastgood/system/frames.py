@@ -93,6 +93,8 @@ def _main_package_folder() -> str | None:
     """An installed program's own code lies in site-packages too."""
     main = sys.modules["__main__"]
     file, package = getattr(main, "__file__", None), getattr(main, "__package__", None)
+    if package and package.startswith("joblib."):  # its worker's program
+        return None
     if package:
         file = getattr(sys.modules.get(package.partition(".")[0]), "__file__", file)
     is_installed = file and ("/site-packages/" in file or _package_outside_site(file))

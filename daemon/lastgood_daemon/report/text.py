@@ -104,8 +104,8 @@ def _first_non_finite(first: FirstNonFinite, is_made: bool, has_loader: bool) ->
     else:
         yield label, f"{_site(first)}{_PHASES.get(first.phase or Phase.FORWARD, '')}: {amount}"
     if first.numpy:
-        events = ", then ".join(f"{event.what}{words.at(event)}" for event in first.numpy)
-        yield "numpy", f"just before, NumPy met {events}; no earlier step of the replay did there"
+        events = some([f"{event.what}{words.at(event)}" for event in first.numpy], _HOPS_SHOWN, ", then ")
+        yield "numpy", f"just before, NumPy met {events}; it met none there in earlier steps"
     if first.path:
         yield "path", some([f"{hop.op} {words.place(hop)}" for hop in first.path], _HOPS_SHOWN, " > ")
 

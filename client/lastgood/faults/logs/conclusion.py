@@ -73,7 +73,7 @@ def _cause(matches: LogMatches) -> Finding:
         is_echo = known in (error_texts.PEER_ACCESS, error_texts.TIMEOUT)
         if is_echo and (killed := _first_known(matches, error_texts.ENDS_FROM_OUTSIDE)):
             return killed
-        if known is error_texts.HOST_ALLOCATOR and (killed := _first_known(matches, [error_texts.HOST_MEMORY])):
+        if known is error_texts.SOME_MEMORY and (killed := _first_known(matches, [error_texts.HOST_MEMORY])):
             return killed
         if found := _first_known(matches, [known]):
             return found

@@ -34,13 +34,15 @@ def check_distribution(distribution: Any) -> Violation | None:
             mask = _offending(value.detach(), constraint)
             allowed = next((words for known, words in _IN_WORDS if known is constraint), repr(constraint))
             if mask.any():
+                values, is_cut = Offence(value, mask, None, allowed).distinct_values()
                 return Violation(
                     family=Family.SAMPLING_PROBABILITY,
                     op=type(distribution).__name__,
                     argument=name,
                     shape=list(value.shape),
                     dtype=dtype_name(value.dtype),
-                    values=Offence(value, mask, None, allowed).distinct_values(),
+                    values=values,
+                    has_other_values=is_cut,
                     count=int(mask.sum()),
                     total=value.numel(),
                     allowed=allowed,

@@ -38,7 +38,7 @@ class Baseline:
         self._found = result.diagnosis
         self._has_nan_weights = False  # as the newest guarded step began
         self.newest_non_finite: FirstNonFinite | None = None
-        self._numpy = NumpyEvents(lambda: player.tracker.steps)
+        self._numpy = NumpyEvents(player.tracker)
         if not result.fails_by:
             self._numpy.listen()
 

@@ -173,7 +173,11 @@ class Investigation:
         for keep, passing in batches.candidates(good):
             if (yield from self._try_rows(key, keep, [])) is False:
                 self._blame(Origin.DATA, _reason(passing))
-                yield from search.find_bad_rows(batches.size, functools.partial(self._try_rows, key, keep), bad)
+                test = functools.partial(self._try_rows, key, keep)
+                yield from search.find_bad_rows(batches.size, test, bad)
+                if not bad.rows and batches.may_depend_on_place:
+                    at_the_end = functools.partial(self._try_rows, key, batches.at_the_end)
+                    yield from search.try_each(batches.size, at_the_end, test, bad)
                 return
 
 

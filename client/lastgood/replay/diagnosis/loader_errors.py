@@ -103,8 +103,10 @@ class LoaderInquiry:
             ):
                 sample.through = [DatasetLevel(dataset=type(dataset).__name__, index=index)]
                 sample.name = self._namer.name(dataset, index)
-        if reading.last_file and not sample.name:
-            sample.name = f"the next after opening {reading.last_file}"
+        if not (sample.name or sample.through):
+            whose = f"worker {self._entry.position % self._loader.workers}'s" if self._loader.workers else "the"
+            opened = f", which had last opened {reading.last_file}" if reading.last_file else ""
+            sample.name = f"number {reading.count + 1} of {whose} stream{opened}"
         return sample
 
     def _odd_in_stream(self, reading: stream_errors.Reading) -> list[Sample]:

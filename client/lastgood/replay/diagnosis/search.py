@@ -50,6 +50,15 @@ def _find_one(test: Test, rows: list[int], cleared: set[int], seen_to_fail: bool
     return rows[0]
 
 
+def try_each(size: int, alone: Test, test: Test, bad: BadRows) -> Generator[Any, Any, None]:
+    """Tries the rows one by one with `alone`, and takes those that fail if the batch passes without them."""
+    failing = []
+    for row in range(size):
+        failing += [row] if (yield from alone([row])) else []
+    if failing and (yield from test([row for row in range(size) if row not in failing])) is False:
+        bad.rows, bad.complete = failing, True
+
+
 def find_bad_rows(size: int, test: Test, bad: BadRows) -> Generator[Any, Any, None]:
     """Fills in `bad` as it searches a batch that fails whole, and passes with no row left in."""
     cleared: set[int] = set()

@@ -23,6 +23,7 @@ class Reading:
     samples: list[Any] = field(default_factory=list)
     others: list[Any] = field(default_factory=list)
     error: Exception | None = None
+    count: int = 0  # of all samples that loaded
     last_file: str | None = None  # that was opened before the error
 
 
@@ -38,6 +39,7 @@ def read_batch(loader: Loader, position: int) -> Reading | None:
             stack.enter_context(torch_private.as_worker(position % workers, workers, loader.dataset))
         try:
             for number, sample in enumerate(loader.dataset):
+                reading.count += 1
                 (reading.samples if before <= number < before + size else earlier).append(sample)
                 if len(reading.samples) == len(earlier) == size or time.monotonic() > deadline:
                     break

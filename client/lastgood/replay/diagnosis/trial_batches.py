@@ -164,6 +164,16 @@ class TrialBatches:
         first = [] if sample is None else [sample]
         return self.collate([*first, *(good[row % len(good)] for row in range(self.size - len(first)))])
 
+    @property
+    def may_depend_on_place(self) -> bool:
+        """Whether samples are joined end to end, as graphs are. An index past one's end then points into the next."""
+        return bool(self.samples and self._good) and not self._has_only_rows()
+
+    def at_the_end(self, kept: Sequence[int]) -> Any:
+        assert self.samples
+        good = (self._good[row % len(self._good)] for row in range(self.size - len(kept)))
+        return self.collate([*good, *(self.samples[row] for row in kept)])
+
     def candidates(self, good: RecordedBatch | None) -> Iterator[tuple[KeepRows, str]]:
         """Ways to fill the rows that are left out, best first, each with what it shows if the batch then passes."""
         if good is not None:

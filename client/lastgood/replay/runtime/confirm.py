@@ -138,7 +138,8 @@ class Confirm(Player):
             self.finish(error=error)
         if self.plan.family == Family.HOST_ERROR and self.plan.error and self.plan.error.type == error.type:
             error.family = Family.HOST_ERROR if is_plain(error) else error.family
-        if self.plan.family != Family.NON_FINITE and not (self._was_spoiled if error.on_device else self._is_spoiled()):
+        may_be_apart = self.recording.non_finite_step is None or error.family == Family.CLASS_TARGET
+        if may_be_apart and not (self._was_spoiled if error.on_device else self._is_spoiled()):
             self.result.non_finite_step = None  # an earlier step's NaN has left no trace
         self._note_non_finite(delivery)
         step = delivery.step.step if delivery.step else None

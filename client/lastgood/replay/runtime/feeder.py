@@ -67,8 +67,11 @@ class Feeder:
         key, reruns = self.key_of(pass_), self._plan.method == Method.RERUN
         self.loaders[key or pass_.source.key] = loader
         if reruns or self.is_preamble:
-            length = None if reruns or pass_.endless_epoch else 1
-            yield from ((batch, Delivery()) for batch in itertools.islice(loader.start(), length))
+            for batch in loader.start():
+                yield batch, Delivery()
+                # A pool's earlier task must return all its predictions, or the script may not go on.
+                if not (reruns or pass_.endless_epoch) and (pass_.has_trained or not self._recorded.recording.task):
+                    break
             return
         self.schedule.open_pass(key, pass_.number)
         recorded_pass, fillers = None, self._fillers(key, loader)

@@ -55,6 +55,7 @@ class Player(Observer):
         self.weights = state.WeightLoader(self.models, recorded.note)
         self.shards, traffic.watcher = ShardLoader(recorded, self.models, folder), self
         self.current = Delivery()  # of the step that began last
+        self._model_number = max((step.model.number for step in self.wanted if step.model), default=1)
         self._loaded_snapshot: Snapshot | None = None
         self._odd_weights: dict[int, tuple[int, int]] = {}  # as that step began
         if plan.coasts:
@@ -83,6 +84,11 @@ class Player(Observer):
 
     def fetched(self, fetch: Fetch) -> None:
         self.feeder.feed_loose(fetch)
+
+    def fetch_dropped(self, fetch: Fetch) -> None:
+        delivery, is_look = fetch.payload, fetch.pass_.is_over and not fetch.pass_.bound
+        if is_look and delivery.step and delivery.batch and delivery.test is None and not delivery.batch.unbuilt:
+            self.feeder.schedule.give_back(DueBatch(delivery.step, delivery.batch))
 
     def delivered(self, fetch: Fetch) -> None:
         if (batch := fetch.payload.batch) and (step := fetch.payload.step):
@@ -162,7 +168,8 @@ class Player(Observer):
             self.loss_found(self.tracker.step)
 
     def loss_found(self, step: Step) -> None:
-        if self.current.step and step.loss is not None and (loss := torch_private.local_part(step.loss)) is not None:
+        loss = torch_private.local_part(step.loss) if self.current.step and step.loss is not None else None
+        if loss is not None and not loss.is_meta:
             self.current.loss = loss.item()
             if judge(StepValues(loss=self.current.loss)):
                 self.went_non_finite(NonFinite.LOSS, [loss.detach()])
@@ -178,7 +185,8 @@ class Player(Observer):
     def backward_done(self) -> None:
         if self._counts_bad_gradients() and (bad := state.non_finite(statistics.gradients(self.models.trained()))):
             self.went_non_finite(NonFinite.GRADIENT, bad)
-        later_files.show()
+        if self.tracker.histories.current.number >= self._model_number:  # the recorded one has begun
+            later_files.show()
 
     def sent(self, tensor: torch.Tensor, what: NonFinite) -> None:
         """Checks a tensor that leaves the rank. A later pipeline stage may be sent a mask, so there -inf is fine."""

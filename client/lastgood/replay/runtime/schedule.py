@@ -20,6 +20,7 @@ class Schedule:
     _queue: list[DueBatch] = field(init=False)
     _newest_fed: int = 0
     _overshot: bool = False
+    _given_back: list[RecordedBatch] = field(default_factory=list)
     _aliases: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -73,6 +74,12 @@ class Schedule:
             waits_for = [other for other in self._queue if other.step.step in earlier]
             return due if follows or all(other.batch.kind != SourceKind.LOADER for other in waits_for) else None
         return due if follows or pass_number >= due.batch.pass_ else None
+
+    def give_back(self, due: DueBatch) -> None:
+        """Puts a batch in line again, once, that the script has only looked at."""
+        if not any(due.batch is other for other in self._given_back):
+            self._given_back.append(due.batch)
+            self._queue.insert(0, due)
 
     def take(self, due: DueBatch) -> None:
         self._queue = [other for other in self._queue if other is not due]
