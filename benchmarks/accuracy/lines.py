@@ -16,7 +16,7 @@ _HEADLINE = re.compile(
 )
 # Graded from the JSON by `grading`, or saying nothing of the job.
 GRADED_ELSEWHERE = ("first NaN", "first inf", "sample", "made by", "origin", "advice", "family")
-_NO_CLAIM = ("unknown", "replay", "took", "next", "incident", "bundle", "page")
+_NO_CLAIM = ("unknown", "replay", "in replay", "took", "next", "incident", "bundle", "page")
 _NOTES = {  # with the traits, of which the job must have one
     "the replay ran the job's own copy": {("edited", "yes")},
     "fetching the samples again gave another batch": {("augment", "own")},

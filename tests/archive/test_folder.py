@@ -14,7 +14,7 @@ from lastgood.archive.shards import fetch_shards
 from lastgood.bundle.manifest import Bundle
 from lastgood.errors import LastgoodError
 from lastgood.records.kinds import Family, Role, Verdict
-from lastgood.records.positions import Position
+from lastgood.records.positions import Counts, Position
 from lastgood.settings import Settings
 from lastgood_daemon.readers.archive import ArchiveReader
 from lastgood_daemon.store import outbox
@@ -49,6 +49,7 @@ def test_a_jobs_nodes_are_one_incident_led_by_the_culprit(cli, tmp_path, folder)
 
 def test_a_hang_reads_as_it_would_on_one_node(cli, tmp_path, folder):
     ahead, short = {"step": 7, "batches": 7, "waits_in": "backward"}, {"step": 6, "batches": 6, "loader_ended": True}
+    ahead["counts"], short["counts"] = Counts(fetches=7, backwards=7), Counts(fetches=6, backwards=6)
     for node, second in enumerate((ahead, {**short, "waits_in": "barrier"})):
         positions = [Position(rank=2 * node, **ahead), Position(rank=2 * node + 1, **second)]
         hung = {"family": Family.STALL, "role": Role.VICTIM, "rank": None, "world_size": 4, "positions": positions}

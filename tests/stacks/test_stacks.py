@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.stacks
+pytestmark = [pytest.mark.stacks, pytest.mark.whole_job]
 
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "YOLO_OFFLINE": "true", "WANDB_MODE": "disabled", "DO_NOT_TRACK": "1"}
 # By script: the family, the library that holds the failing line, and what the report must say.
@@ -19,7 +19,21 @@ FAULTS = {
     "pyg_graphs": ("index_range", "torch_geometric", ["[37]"]),
     "sb3_ppo": ("sampling_probability", "stable_baselines3", ["row 1 of", "as it reached the model"]),
     "detection": ("host_error", "torchvision", ["street_17.xml", "positive height and width"]),
+    "pyg_molecules": ("index_range", "torch_geometric", ["TUDataset[23]"]),
+    "fastai_pets": ("host_error", "PIL", ["in epoch 1,", "Datasets[17] (pets/"]),
+    "monai_crops": (
+        "index_range",
+        "monai",
+        ["Dataset[9]", 'row 4 of batch["mask"]', "scans/mask9.npy: the sample passes"],
+    ),
+    "webdataset_shards": ("class_target", None, ["clip101 in shard-2.tar"]),
+    "keras_words": ("index_range", "keras", ["in epoch 1,", "TensorDataset[70]"]),
+    "skorch_folds": ("class_target", "skorch", ["nll_loss at skorch_folds.py", "Dataset[60]"]),
+    "diffusers_unet": ("index_range", "diffusers", ["TensorDataset[29]", "class_embedding has 4 rows"]),
 }
+
+# The first's fault is its environment's, and the others' optimizers are not torch's, so no update can be held back.
+NOT_SKIPPED = ("sb3_ppo", "fastai_pets", "keras_words")
 
 
 @pytest.fixture(autouse=True)
@@ -48,11 +62,11 @@ def test_a_fault_in_the_data_is_named(space, name):
     print(report[-3000:])
     report, incident = report.rpartition("lastgood: rank 0 failed")[2], space.incident()
     assert (incident["verdict"], incident["origin"], incident["family"]) == ("reproduced", "data", family)
-    assert (incident["failure"]["inner"]["package"], len(incident["samples"])) == (package, 1)
-    assert [phrase for phrase in [*phrases, f"(in {package}/"] if phrase not in report] == []
+    assert (incident["failure"].get("inner", {}).get("package"), len(incident["samples"])) == (package, 1)
+    assert [phrase for phrase in [*phrases, f"(in {package}/" if package else ""] if phrase not in report] == []
 
 
-@pytest.mark.parametrize("name", [name for name in FAULTS if name != "sb3_ppo"])  # whose fault is its environment's
+@pytest.mark.parametrize("name", [name for name in FAULTS if name not in NOT_SKIPPED])
 def test_it_finishes_under_skip(space, name):
     run = space.run(f"{name}.py", "fault", flags=["--on-fault", "skip", "--no-replay"])
     print(run.stderr[-3000:])
@@ -63,7 +77,8 @@ def test_it_finishes_under_skip(space, name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_healthy_run_is_unchanged_under_skip(space, name):
     bare, watched = space.call(sys.executable, f"{name}.py"), space.run(f"{name}.py", flags=["--on-fault", "skip"])
-    assert results(bare) == results(watched) and watched.stderr.count("lastgood:") == 1
+    processes = 2 if name == "skorch_folds" else 1  # each says what is covered
+    assert results(bare) == results(watched) and 0 < watched.stderr.count("lastgood:") <= processes
 
 
 SET_UP = """import torch

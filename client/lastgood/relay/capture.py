@@ -151,7 +151,7 @@ class Sealer:
             )
             steps.append(step)
         steps.reverse()
-        if report.kind == "ending" and (waiting := _next_up(spool, last_used, present)):
+        if report.kind != "non_finite" and (waiting := _next_up(spool, last_used, present)):
             batches = self._add_batches(writer, spool, newest + 1, waiting.values())
             epoch, rates = waiting[max(waiting)].epoch, steps[-1].rates if steps else []
             steps.append(RecordedStep(step=newest + 1, epoch=epoch, begun=False, rates=rates, batches=batches))
@@ -171,12 +171,16 @@ class Sealer:
 
 def add_hung_fetch(writer: BundleWriter, recording: Recording, note: FetchNote, report: FaultReport) -> None:
     """Adds the batch that never came, of which there are only the indices."""
-    record, path = replace(note.record, position=note.position), f"batches/step-{report.step}/batch-0"
+    record, steps = replace(note.record, position=note.position), recording.steps
+    if not steps or steps[-1].begun:
+        steps.append(RecordedStep(step=report.step, epoch=report.epoch, begun=False))
+    path = f"batches/step-{report.step}/batch-{len(steps[-1].batches)}"
     writer.add_document(f"{path}.json", BatchHeader(tensors=[], indices=note.indices))
     writer.add(f"{path}.safetensors", tensors.stream([]))
-    batch = RecordedBatch(**fields_of(record, BatchOrigin), path=path, unbuilt=True, listing=record.listing)
-    recording.steps.append(RecordedStep(step=report.step, epoch=report.epoch, begun=False, batches=[batch]))
+    hung = RecordedBatch(**fields_of(record, BatchOrigin), path=path, unbuilt=True, listing=record.listing)
+    steps[-1].batches = [*(batch for batch in steps[-1].batches if batch.source != record.source), hung]
     recording.sources[record.source], recording.hangs = _source_of(record), True
+    _keep_to_one_task(recording, report.step)
 
 
 def _keep_to_one_task(recording: Recording, step: int) -> None:

@@ -59,5 +59,5 @@ def position_of(rank: int, reader: SpoolReader, stack: str, waits_in: str | None
         position.batches = fetch.position + 1
         if position.counts:
             position.counts.fetches = fetch.earlier_batches + position.batches
-        position.loader_ended = any(notice.ended_pass in passes.items() for notice in notices)
+        position.loader_ended = any(notice.ended_pass in list(passes.items()) for notice in notices)
     return position

@@ -272,7 +272,7 @@ class Driver:
             failing_step=found.step,
             last_step=found.last_step,
             by_non_finite=found.by_non_finite,
-            error_line=(place.file, place.line) if place else None,
+            error_line=(place.file, place.line) if place and place.file else None,
             error_type=found.error.type if found.error and not found.error.on_device else None,
         )
         limit = self._launcher.settings.replay_time_limit or 3 * self.time_limit

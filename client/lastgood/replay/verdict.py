@@ -6,7 +6,6 @@ from dataclasses import replace
 from lastgood.records.captures import ErrorReport
 from lastgood.records.conclusions import Control, ReplayResult
 from lastgood.records.kinds import Claim, Family, Method, Verdict
-from lastgood.records.places import Place
 from lastgood.records.recording import Recording
 from lastgood.records.replays import ConfirmPlan, ConfirmResult
 
@@ -46,8 +45,6 @@ def _other_error(plan: ConfirmPlan, error: ErrorReport) -> str | None:
     values = [_NUMBER.findall(each.message.partition("\n")[0])[:1] for each in (error, jobs)]
     if jobs.family and jobs.family.is_assert and error.type != AVERTED and all(values) and values[0] != values[1]:
         return f"the replay failed on the value {values[0][0]}, and the job on {values[1][0]}"
-    if jobs.place and not jobs.place.file and error.place:  # a pool's worker has none of the script's frames
-        error = replace(error, place=Place(inner=error.place.inner))
     if plan.is_jobs_code and _line(error) and _line(jobs) and _line(error) != _line(jobs):
         return f"the replay failed at {_line(error)}, and the job at {_line(jobs)}"
     return None

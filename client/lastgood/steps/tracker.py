@@ -190,8 +190,8 @@ class StepTracker(Subject):
 
     def _follow_model(self, step: Step, root: Root, module: torch.nn.Module) -> None:
         if self.histories.called(root, module, step.has_model and is_grad_enabled()):
-            pass_ = self.epoch_pass(step)
-            pass_.epoch = self.histories.current.epoch_of(pass_)
+            for pass_ in (*(fetch.pass_ for fetch in step.fetches), self.epoch_pass(step)):
+                pass_.epoch = self.histories.current.epoch_of(pass_)
             self.audience.model_changed()
 
     def epoch_pass(self, step: Step) -> Pass:
@@ -226,8 +226,8 @@ class StepTracker(Subject):
         self.steps += 1
         pass_, first_module = fetches[0].pass_, None if module is None else id(module)
         self.step = Step(self.steps, fetches, pass_, is_grad_enabled(), torch_private.next_node_number(), first_module)
-        if pass_.bound == 1:
-            pass_.epoch = self.histories.current.epoch_of(pass_)
+        for fetch in fetches if pass_.bound == 1 else ():
+            fetch.pass_.epoch = self.histories.current.epoch_of(fetch.pass_)
         if pass_.in_order:
             self.step.began_at = frames.calls(frames.stack())
         self.audience.step_began(self.step, inputs)
@@ -300,8 +300,9 @@ class StepTracker(Subject):
         histories, pass_ = self.histories, self.epoch_pass(step)
         if histories.last_trained is not histories.current:
             histories.last_trained, histories.current.since = histories.current, step.number
-        step.pass_.source.trains = pass_.source.trains = pass_.has_trained = True
-        histories.current.trained_on(pass_)
+        for each in (*(fetch.pass_ for fetch in step.fetches), pass_):
+            each.source.trains = each.has_trained = True
+            histories.current.trained_on(each)
 
     def gradients_taken(self, loss: Tensor) -> None:
         """The script has asked `torch.autograd.grad` for its weights' gradients, which stay in its own hands."""

@@ -100,7 +100,7 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
         tensor = getattr(tensor, "_local_tensor", tensor)
         if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or torch.nn.parameter.is_lazy(tensor):
             return None
-    if tensor.layout is not _STRIDED or tensor.is_quantized or tensor.is_nested:
+    if tensor.layout is not _STRIDED or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
         return None
     # FSDP and offloading free a tensor's memory and leave its shape, and touching that kills the process.
     return tensor if tensor.untyped_storage().nbytes() or not tensor.numel() else None

@@ -58,8 +58,8 @@ def _stalled(rank: Rank) -> StalledRank:
         rank=identity.rank,
         world_size=identity.world_size,
         gpu_uuid=identity.gpu_uuid or None,
-        epoch=rank.latest.epoch,
-        step=state.steps_begun,
+        epoch=None if told and told.fetching and told.loader_ended else rank.latest.epoch,
+        step=state.steps_begun + bool(told and told.fetching),  # the one that the batch is for
         stack=state.stack[:8000],
         in_pass=state.in_pass,
         report=next((each for each in hung if each.step > state.steps_begun), None),

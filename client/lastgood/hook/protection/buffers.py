@@ -35,7 +35,7 @@ class SavedBuffers:
             self._listed = self._models.revision, _smallest([weight for weight in weights if weight.is_buffer])
         found = ((weight.name, weight.tensor) for weight in self._listed[1] if weight.key in weight.table)
         local = ((name, local_part(tensor.data)) for name, tensor in found if tensor is not None)
-        return {name: tensor for name, tensor in local if tensor is not None and not tensor.is_meta}
+        return {name: tensor for name, tensor in local if tensor is not None}
 
     def _fits(self, name: str, tensor: torch.Tensor) -> bool:
         copy = self._copies.get(name)

@@ -40,9 +40,7 @@ def flatten(values: Iterable[Any]) -> list[Any]:
 
 def float_tensors(values: Iterable[Any]) -> list[torch.Tensor]:
     local = (local_part(value) for value in flatten(values) if isinstance(value, torch.Tensor))
-    return [
-        t for t in local if t is not None and (t.is_floating_point() or t.is_complex()) and t.numel() and not t.is_meta
-    ]
+    return [t for t in local if t is not None and (t.is_floating_point() or t.is_complex()) and t.numel()]
 
 
 def _first_seen(tensor: torch.Tensor, site: Site) -> FirstNonFinite:

@@ -24,7 +24,7 @@ def _holds_weights(loaded: Any, depth: int = 2) -> bool:
 
 def _make_untrained(name: str, tensor: torch.Tensor, generator: torch.Generator) -> None:
     """Gives a parameter the usual first values: small ones in a matrix, 0 in a bias, and else 1. A mask stays."""
-    if (own := local_part(tensor)) is not None and own.is_floating_point() and not own.is_meta:
+    if (own := local_part(tensor)) is not None and own.is_floating_point():
         values = torch.full(own.shape, 0.0 if name.endswith("bias") else 1.0, device="cpu")
         if own.dim() > 1:
             values.normal_(0, _UNTRAINED_SPREAD, generator=generator)

@@ -104,7 +104,7 @@ class Feeder:
             yield from ((batch, Delivery()) for batch in loader.start())
 
     def _fill_pass(self, key: str | None, loader: Loader, pass_: Pass) -> Supply:
-        length = loader.length or self.schedule.stream_length(key, pass_.number)
+        length = loader.length or self.schedule.stream_length(key, pass_.number, pass_.earlier_batches)
         for count, filler in enumerate(self._fillers(key, loader), 1):
             yield filler
             runs_on = self.schedule.runs_full_passes or pass_.is_regrouped  # whose first step needs several batches

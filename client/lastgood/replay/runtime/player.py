@@ -169,7 +169,7 @@ class Player(Observer):
 
     def loss_found(self, step: Step) -> None:
         loss = torch_private.local_part(step.loss) if self.current.step and step.loss is not None else None
-        if loss is not None and not loss.is_meta:
+        if loss is not None:
             self.current.loss = loss.item()
             if judge(StepValues(loss=self.current.loss)):
                 self.went_non_finite(NonFinite.LOSS, [loss.detach()])

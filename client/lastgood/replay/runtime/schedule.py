@@ -53,13 +53,12 @@ class Schedule:
         """Whether the job had fetched more batches than that in the pass, before this one."""
         return self.method == Method.BY_STEPS and fetched < due.batch.position
 
-    def stream_length(self, source: str | None, pass_number: int) -> int | None:
+    def stream_length(self, source: str | None, pass_number: int, so_far: int) -> int | None:
         """The length of an earlier pass over a loader that has none, so that the job's total comes out."""
         known = self.sources.get(source or "")
         if self.method != Method.BY_STEPS or known is None or pass_number >= known.passes:
             return None
-        before, after = (known.earlier_batches * done // (known.passes - 1) for done in (pass_number - 1, pass_number))
-        return after - before or 1
+        return max(1, (known.earlier_batches - so_far) // (known.passes - pass_number))
 
     def peek(self, source: str | None, pass_number: int) -> DueBatch | None:
         """The source's next recorded batch, if its time has come."""

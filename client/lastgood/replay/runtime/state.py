@@ -93,7 +93,7 @@ class StateCopy:
 
     def add(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            if id(tensor) not in self._values and (local := local_part(tensor)) is not None and not local.is_meta:
+            if id(tensor) not in self._values and (local := local_part(tensor)) is not None:
                 self._values[id(tensor)] = tensor, local.detach().to("cpu", copy=True)
 
     def add_optimizers(self, models: Models) -> "StateCopy":

@@ -40,7 +40,7 @@ _blanks = _ZeroedMemory()
 
 
 def _readable(tensor: Tensor) -> Tensor | None:
-    return None if tensor.is_meta or torch_private.is_symbolic() else torch_private.local_part(tensor)
+    return None if torch_private.is_symbolic() else torch_private.local_part(tensor)
 
 
 def watch_start_up() -> None:

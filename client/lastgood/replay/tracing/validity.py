@@ -79,7 +79,7 @@ def as_array(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
         with DisableTorchFunction(), DisableTorchDispatch():
             local = local_part(leaf)
-            if local is None or local.is_meta or local.is_complex():
+            if local is None or local.is_complex():
                 return None
             if local.numel() > _MAX_ELEMENTS:
                 return UNREAD

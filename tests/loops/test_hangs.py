@@ -1,0 +1,78 @@
+"""What the ranks' counts show of a hang, and the sample that a loader hangs on."""
+
+import textwrap
+
+import pytest
+
+from lastgood.records.positions import Counts, Position, departure
+from tests.support.jobs import LASTGOOD, launcher, line_of, wait_for
+from tests.support.scripts import START, names, run, summary
+
+
+def at(rank, waits_in, fetches, backwards, *, ended=False, **more):
+    counts = Counts(fetches=fetches, backwards=backwards, **more)
+    return Position(rank=rank, step=backwards, waits_in=waits_in, loader_ended=ended, counts=counts)
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "how"),
+    [
+        (at(1, "barrier", 6, 6, ended=True), at(0, "backward", 7, 7), "fewer_batches"),
+        (at(1, "barrier", 30, 27, ended=True), at(0, "backward", 28, 28), "fewer_backwards"),
+        (at(1, "collective", 8, 8, broadcasts=9), at(0, "barrier", 8, 8, broadcasts=8), "lone_forward"),
+        (at(1, "all_reduce", 8, 8, collectives=9), at(0, "barrier", 8, 8, collectives=8), "lone_collective"),
+        (at(1, None, 8, 7), at(0, "backward", 8, 8), None),  # it is only slow
+        (at(1, "all_reduce", 8, 7), at(0, "device", 8, 8), None),  # both wait for a third, at different lines
+        (at(1, "barrier", 8, 8, ended=True), at(0, "barrier", 8, 8, ended=True), None),
+    ],
+)
+def test_a_cause_is_given_only_if_the_counts_show_it(one, other, how):
+    found = departure([other, one])
+    assert (found and (found.how, found.ranks)) == (how and (how, [1]))
+
+
+@pytest.mark.parametrize(
+    ("in_loop", "after_loop", "rank", "advice"),
+    [
+        ("if rank and step == 5: continue", "pass", 1, "Rank 1 has left out a backward pass: 15 against 16"),
+        ("pass", "rank or model(features)", 0, "Rank 0 has called the DDP wrapper without the others"),
+    ],
+)
+def test_the_rank_that_left_the_pattern_is_named(space, in_loop, after_loop, rank, advice):
+    source = f"""
+    import datetime
+    torch.distributed.init_process_group("gloo")
+    norm, rank = nn.BatchNorm1d(3, track_running_stats={rank == 0}), int(os.environ["RANK"])
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(model, norm))
+    for step, (rows, targets) in enumerate(DataLoader(Files(), 8)):
+        if step == 2:
+            torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
+        {in_loop}
+        update(F.cross_entropy(model(rows), targets))
+    {after_loop}
+    torch.distributed.barrier()
+    """
+    _, report = run(space, source, ranks=2)
+    assert (space.incident()["rank"], space.incident()["victims"]) == (rank, [1 - rank])
+    assert advice in report and "different numbers of batches" not in report
+
+
+@pytest.mark.whole_job
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_fetch_that_never_returns_names_its_sample_while_the_job_hangs(space, workers):
+    source = f"""
+    import time
+    class Stuck(Files):
+        def __getitem__(self, index):
+            if index == 41:
+                time.sleep(900)  # fails
+            return super().__getitem__(index)
+    for rows, targets in DataLoader(Stuck(), 8, num_workers={workers}):
+        update(F.cross_entropy(model(rows), targets))
+    """
+    script = space.write(START + textwrap.dedent(source))
+    job = space.start(*LASTGOOD, "run", "--stall-seconds", "1", "--", *launcher(), script)
+    incident = wait_for(lambda: space.ask("list") and (found := space.incident())["samples"] and found, "the sample")
+    assert job.poll() is None and (summary(incident), names(incident)) == (("reproduced", "data", [41]), ["41.png"])
+    where = "waits for worker 1 of the data loader, which hangs" if workers else "hangs in the data loader"
+    assert f"{where} at train.py:{line_of(script)}" in " ".join(space.lastgood("show", "last").stdout.split())

@@ -1,0 +1,76 @@
+"""The epoch, the optimizer step and the trend are those of the model that failed, or are left out."""
+
+import pytest
+
+from tests.support.scripts import run, summary
+
+FAILS_IN_SECOND_EPOCH = """
+    for epoch in (1, 2):
+        labels[41] = 3 if epoch == 2 else 0
+        for rows, targets in loader:
+            update(F.cross_entropy(model(rows), targets))
+        {after_epoch}
+"""
+
+
+@pytest.mark.parametrize(
+    ("before", "after_epoch"),
+    [
+        ("next(iter(loader))", "pass"),
+        ("rows, targets = next(iter(loader)); update(F.cross_entropy(model(rows), targets))", "pass"),
+        ("pass", "for rows, _ in DataLoader(Files(), 8): model(rows)"),
+        ("for _ in loader: pass", "pass"),
+    ],
+    ids=["a look", "a trial step", "a validation of the same shape", "a pass for statistics"],
+)
+def test_only_a_pass_that_trains_is_an_epoch(space, before, after_epoch):
+    run(space, f"    loader = DataLoader(Files(), 8); {before}" + FAILS_IN_SECOND_EPOCH.format(after_epoch=after_epoch))
+    incident = space.incident()
+    assert (incident["epoch"], summary(incident)) == (2, ("reproduced", "data", [41]))
+
+
+def test_a_resumed_run_has_no_counted_epoch(space):
+    source = """
+    loader, optimizer = DataLoader(Files(), 8), torch.optim.Adam(model.parameters())
+    first = {"step": torch.tensor(500.0), "exp_avg": torch.zeros(3, 4), "exp_avg_sq": torch.zeros(3, 4)}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: first}})
+    """
+    run(space, source + FAILS_IN_SECOND_EPOCH.format(after_epoch="pass"))
+    incident = space.incident()
+    assert (incident["epoch"], incident["optimizer_step"]) == (None, 522)
+
+
+def test_each_model_of_a_sweep_has_its_own_history(space):
+    source = """
+    kept = []
+    for rate in (0.01, 1e6, 0.02):
+        model = nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate)
+        for epoch in range(2):
+            for rows, targets in DataLoader(Files(), 8):
+                update(F.mse_loss(model(rows)[:, 0], targets.float()))
+        kept.append((model, optimizer))
+    """
+    _, report = run(space, source)
+    incident = space.incident()
+    assert (incident["model"], incident["epoch"]) == ({"number": 2, "kind": "Linear", "since": 33}, 1)
+    assert incident["optimizer_step"] == incident["step"] - 32
+    assert "trend steps 33-" in report and "learning rate from 1e+06 to 1e+06" in report
+
+
+def test_a_critic_that_joins_later_is_no_other_model(space):
+    source = """
+    for epoch in (1, 2, 3):
+        if epoch == 2:
+            critic = nn.Linear(3, 1)
+            its_optimizer = torch.optim.SGD(critic.parameters(), lr=0.01)
+        labels[41] = 3 if epoch == 3 else 0
+        for rows, targets in DataLoader(Files(), 8):
+            judged = critic(rows[:, :3]).mean() if epoch > 1 else 0
+            update(judged + F.cross_entropy(model(rows), targets))
+            if epoch > 1:
+                its_optimizer.step()
+    """
+    run(space, source)
+    incident = space.incident()
+    assert (incident.get("model"), incident["epoch"], incident["optimizer_step"]) == (None, 3, 38)
