@@ -119,7 +119,7 @@ class LineChecks:
         """Each place is one at which the job can wait, and the rank that left the pattern is at its own."""
         lines = self.job.source.splitlines()
         places = {lines[int(number) - 1] for number in re.findall(r"train\.py:(\d+)", text)}
-        if not all(re.search(r"# fails|\.backward\(|barrier\(|model\(", place) for place in places):
+        if not all(re.search(r"# fails|\.backward\(|barrier\(|model\(|DataParallel\(", place) for place in places):
             return False
         return ("data loader" in text) == (self.answer.family == "stall")
 

@@ -97,3 +97,20 @@ def test_the_path_of_a_nan_leaves_out_its_copy_to_the_gpu(space):
     """
     _, report = run(space, source)
     assert "path mul train.py" in report and "_to_copy" not in report
+
+
+@pytest.mark.parametrize("skipped", [1, 2, 5])
+def test_a_loop_that_skips_its_first_batches_is_not_taken_for_one_that_fetches_ahead(space, skipped):
+    source = f"""
+        model.cuda()
+        labels[61] = 3
+        def train(batches):
+            for x, y in batches:
+                update(F.cross_entropy(model(x.cuda()), y.cuda()))
+        batches = iter(DataLoader(Files(), 8))
+        for _ in range({skipped}):
+            next(batches)
+        train(batches)
+    """
+    run(space, source)
+    assert (summary(space.incident()), space.incident()["step"]) == (("reproduced", "data", [61]), 8 - skipped)

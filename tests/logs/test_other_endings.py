@@ -41,6 +41,16 @@ LOGS = [
     ("NVRM: Xid (PCI:0000:3b:00): 145, RLW_RXPIPE Nonfatal\nNVRM: Xid (PCI:0000:3b:00): 94,\n", "device_error", None),
     ("NVRM: Xid (PCI:0000:3b:00): 149, NETIR_LINK_EVT Fatal XC0 i0 Link 00\n", "hardware", None),
     ("NVRM: Xid (PCI:0000:3b:00): 31, pid=1, MMU Fault\n", "device_error", None),
+    ("[ERROR] [launch.py:325] ['python', 'a.py'] exits with return code = -9\n", "killed", None),
+    (
+        "mpirun noticed that process rank 1 with PID 7 on node n1 exited on signal 11 (Segmentation fault).\n",
+        "crash",
+        None,
+    ),
+    (raised("subprocess.CalledProcessError: Command '['a']' died with <Signals.SIGKILL: 9>."), "killed", None),
+    ("job.sh: line 4: 812 Killed                  python a.py\n", "killed", None),
+    (raised("RuntimeError: [enforce fail at inline_container.cc:603] . unexpected pos 64 vs 0"), "write_failed", None),
+    (raised("OSError: [Errno 122] Disk quota exceeded"), "write_failed", None),
     ("dlerror: libnvinfer.so.7: cannot open shared object file\n" + raised("KeyError: 'label'"), "none", None),
     (raised("KeyError: 'label'", "[rank2]: ") + LOST + root_cause(0, -6) + STEP_CANCELLED, "none", 2),
 ]
@@ -61,3 +71,23 @@ def test_names_the_family_and_the_rank(log, family, rank):
 def test_an_unknown_failure_is_shown_by_its_first_real_error():
     finding = explain(raised("OSError: truncated", "[rank6]: ") + raised("EOFError: no peer", "[rank1]: ") + LOST)
     assert (finding.error, finding.rank) == ("OSError: truncated", 6) and "holds the stderr" not in finding.check
+
+
+@pytest.mark.parametrize(
+    ("log", "memory"),
+    [
+        (raised("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."), "gpu"),
+        (raised("RuntimeError: MPS backend out of memory (MPS allocated: 9 GB)"), "gpu"),
+        ("terminate called after throwing an instance of 'std::bad_alloc'\n", "host"),
+        (raised("MemoryError").replace("in f\n", "in f\n    grow()\n"), "host"),
+        ("Reason: OOMKilled\n", "host"),
+        (raised("RuntimeError: unable to write to file </torch_1_2>: No space left on device"), "shared"),
+    ],
+)
+def test_says_which_memory_ran_out(log, memory):
+    assert (explain(log).family, explain(log).memory) == ("out_of_memory", memory)
+
+
+@pytest.mark.parametrize("log", [LOST, raised("KeyboardInterrupt"), "step 1\nFATAL: the mount is gone\n"])
+def test_a_log_with_an_error_is_never_said_to_have_none(log):
+    assert explain(log).error and explain("step 1\nstep 2\n").error is None

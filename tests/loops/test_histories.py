@@ -24,7 +24,8 @@ FAILS_IN_SECOND_EPOCH = """
     ids=["a look", "a trial step", "a validation of the same shape", "a pass for statistics"],
 )
 def test_only_a_pass_that_trains_is_an_epoch(space, before, after_epoch):
-    run(space, f"    loader = DataLoader(Files(), 8); {before}" + FAILS_IN_SECOND_EPOCH.format(after_epoch=after_epoch))
+    start = f"    loader = DataLoader(Files(), 8)\n    {before}"
+    run(space, start + FAILS_IN_SECOND_EPOCH.format(after_epoch=after_epoch))
     incident = space.incident()
     assert (incident["epoch"], summary(incident)) == (2, ("reproduced", "data", [41]))
 

@@ -106,7 +106,8 @@ def test_an_index_past_its_own_graph_is_found_though_it_fails_only_at_a_batchs_e
     graphs = [(features[: 6 if at < 40 else 2], torch.tensor([1])) for at in range(64)]
     def join(graphs):
         starts = torch.tensor([0] + [len(nodes) for nodes, _ in graphs]).cumsum(0)
-        return torch.cat([nodes for nodes, _ in graphs]), torch.cat([ends + at for (_, ends), at in zip(graphs, starts)])
+        ends = [ends + at for (_, ends), at in zip(graphs, starts)]
+        return torch.cat([nodes for nodes, _ in graphs]), torch.cat(ends)
     graphs[42] = features[:2], torch.tensor([4])
     for nodes, ends in DataLoader(graphs, 4, collate_fn=join):
         update(model(nodes).index_select(0, ends).sum())

@@ -193,7 +193,7 @@ class Driver:
         plan, notes = self._plan, list(self._notes)
         self._launcher.on_progress("running through the loop to the job's step count")
         counted = self._try_methods((Method.BY_STEPS,), steps)
-        if _merit(counted) > _merit(found):
+        if _merit(counted) > _merit(found) or (_merit(counted) == _merit(found) and counted.step != found.step):
             return counted
         self._plan, self._notes = plan, notes
         return found
@@ -204,7 +204,10 @@ class Driver:
             return False
         is_cheap = not must_coast(self._recording, Method.BY_STEPS)
         if found.verdict == Verdict.REPRODUCED:
-            return is_cheap and (bool(found.differences) or found.method != Method.BY_PASSES)
+            # An error that came late may be a later step's, whose branch the script takes by its step count.
+            begun = [step.step for step in self._recording.steps if step.begun and not step.good]
+            is_open = self._plan.family != Family.NON_FINITE and begun[-1:] != [found.last_step] and not found.losses
+            return is_cheap and (bool(found.differences) or found.method != Method.BY_PASSES or is_open)
         error = self._plan.error if self._plan.family == Family.HOST_ERROR and self._plan.is_jobs_code else None
         if error and error.after_backward and not found.differences:  # as in a line that logs: seldom the batch's fault
             return _seconds_before(self._recording) < self._recording.startup_seconds / 4

@@ -375,12 +375,17 @@ class StepTracker(Subject):
         return self._begin_loose(Fetch(pass_, batch, plain_indices(indices)), None)
 
     def collated(self, batch: Any) -> Any:
-        """Begins a step on a batch that the script has made of a pass's rows. Returns the one to train on."""
+        """Takes a batch that the script has made of a pass's rows. Returns the one to train on."""
         self._marks_steps = True
         if self.regrouped:
             self.regrouped.bound += 1
         key = f"collated again in {'training' if is_grad_enabled() else 'evaluation'}"
-        return self._begin_loose(Fetch(self.sources.loose_pass(key, SourceKind.MARKED), batch), None)
+        fetch = Fetch(self.sources.loose_pass(key, SourceKind.MARKED), batch)
+        self.end_step("loader")
+        self.binder.drop(self.binder.of_pass(fetch.pass_))  # one that the loop has skipped is no step
+        self.audience.batches_coming()
+        self.audience.fetched(fetch)
+        return self.add_fetch(fetch)
 
     def check(self, condition: Tensor | bool, message: str) -> None:
         if self.step is None and self.binder.pending:

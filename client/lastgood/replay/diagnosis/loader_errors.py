@@ -110,6 +110,9 @@ class LoaderInquiry:
         return sample
 
     def _odd_in_stream(self, reading: stream_errors.Reading) -> list[Sample]:
+        error = _error_of(self._collate, reading.samples)
+        if error and self._signature.startswith(f"{type(error).__name__} "):
+            self._signature = signature(describe_error(error))  # a worker collates into shared memory, at other lines
         bad = self._uncollatable(reading.samples, dict(enumerate(reading.others))) if reading.others else []
         return [Sample(row=row, name=naming.carried_name(reading.samples[row], self._namer.may_quote)) for row in bad]
 
