@@ -268,7 +268,7 @@ class Recorder(Observer):
             if step.pass_.at_fetch
             else self.spool.rng.number_of(self._generators.read(self.device.rng_state())),
             rates=self.spool.rates.number_of(rates[: layout.MAX_RATES]),
-            first_rate=rates[0] if rates else None,
+            first_rate=rates[0] if rates and rates.count(rates[0]) == len(rates) else None,  # until an optimizer steps
             time=time.time(),
             epoch=None,
             training=step.training,

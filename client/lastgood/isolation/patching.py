@@ -4,13 +4,14 @@ import functools
 import io  # noqa: F401  Python 3.14 does not load it at start-up, and loaded later it would take the original `open`
 import os
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 # The originals stay reachable here, for the replacements and for the import system.
 _UNTOUCHED = ("posix", "_io")
-# Some Python versions keep os functions in these modules' classes.
-_CLASS_HOLDERS = ("pathlib", "glob")
+# Some Python versions keep os functions in these modules' classes, or in their methods' default arguments.
+_CLASS_HOLDERS = ("pathlib", "glob", "tempfile")
 
 
 class StandIn:
@@ -44,5 +45,7 @@ def replace_functions(replacements: dict[Any, Callable[..., Any]]) -> None:
                 function = value.__func__ if type(value) is staticmethod else value
                 if id(function) in stand_ins:
                     setattr(holder, attribute, stand_ins[id(function)])
+                elif holder is not module and type(function) is types.FunctionType and function.__defaults__:
+                    function.__defaults__ = tuple(stand_ins.get(id(each), each) for each in function.__defaults__)
     for group in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         group.update([stand_ins[id(function)] for function in group if id(function) in stand_ins])

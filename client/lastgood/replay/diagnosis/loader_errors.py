@@ -36,7 +36,7 @@ class LoaderInquiry:
         self._loader, self._dataset = loader, loader.dataset
         self._states = player.recorded.rng(entry.built_rng)
         indices = player.batches.indices_of(entry, loader)
-        self._is_batched = isinstance(indices, list)
+        self._is_batched = loader.is_batched if indices is None else isinstance(indices, list)
         self._indices = [indices] if isinstance(indices, int) else indices or []
         self._signature, self._size = "", len(self._indices)
         self._namer = naming.Namer(player.tracker.namers, player.recording.contents)
