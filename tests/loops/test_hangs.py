@@ -1,6 +1,7 @@
 """What the ranks' counts show of a hang, and the sample that a loader hangs on."""
 
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -18,6 +19,7 @@ def at(rank, waits_in, fetches, backwards, *, ended=False, **more):
     ("one", "other", "how"),
     [
         (at(1, "barrier", 6, 6, ended=True), at(0, "backward", 7, 7), "fewer_batches"),
+        (replace(at(1, "barrier", 6, 6, ended=True), step=9), at(0, "backward", 7, 7), "fewer_batches"),  # it validated
         (at(1, "barrier", 30, 27, ended=True), at(0, "backward", 28, 28), "fewer_backwards"),
         (at(1, "collective", 8, 8, broadcasts=9), at(0, "barrier", 8, 8, broadcasts=8), "lone_forward"),
         (at(1, "all_reduce", 8, 8, collectives=9), at(0, "barrier", 8, 8, collectives=8), "lone_collective"),

@@ -49,3 +49,20 @@ def test_a_worker_that_somebody_else_kills_is_reported(space):
     """
     run(space, TASKS.format(bad=()) + source)
     assert space.incident()["family"] == "killed"
+
+
+def test_a_sample_that_cannot_be_read_in_a_task_is_named(space):
+    source = """
+    from concurrent.futures import ProcessPoolExecutor
+    class Cut(Files):
+        def __getitem__(self, index):
+            if index == 41:
+                raise OSError("cut short")
+            return super().__getitem__(index)
+    def train():
+        for rows, targets in DataLoader(Cut(), 8):
+            update(F.cross_entropy(model(rows), targets))
+    ProcessPoolExecutor(1, torch.multiprocessing.get_context("fork")).submit(train).result()
+    """
+    run(space, source)
+    assert summary(space.incident()) == ("reproduced", "data", [41])

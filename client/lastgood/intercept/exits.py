@@ -78,10 +78,10 @@ def task_error(original: Function) -> Function:
 
     @functools.wraps(original)
     def create(self: object, error: BaseException, *args: Any, **kwargs: Any) -> None:
-        original(self, error, *args, **kwargs)
-        if pools.current_task():
+        if pools.current_task():  # first, since the original drops the error's traceback
             boundary.giving_up(error)
             boundary.tell_ending(Observer.part_ended, error)
+        original(self, error, *args, **kwargs)
 
     return create
 

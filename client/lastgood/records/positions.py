@@ -56,7 +56,8 @@ def _departure(one: Position, other: Position) -> Departure | None:
     own, its = one.counts, other.counts
     if own is None or its is None or not other.waits_in or one.fetching:
         return None
-    if one.loader_ended and own.fetches < its.fetches and own.backwards <= its.backwards and one.step < other.step:
+    is_behind = own.backwards < its.backwards or (own.backwards == its.backwards and one.step < other.step)
+    if one.loader_ended and own.fetches < its.fetches and is_behind:
         return Departure("fewer_batches", [one.rank], own.fetches, its.fetches)
     if one.is_between_steps and own.fetches >= its.fetches and own.backwards < its.backwards:
         return Departure("fewer_backwards", [one.rank], own.backwards, its.backwards)

@@ -117,7 +117,7 @@ class Driver:
 
     def _is_stuck(self, result: ConfirmResult) -> bool:
         may_go_on = result.ended_by != "cancelled" and not result.problem and self._seconds_left(1) > 0
-        return not result.started and may_go_on
+        return not result.started and result.error_step is None and may_go_on
 
     def _confirm_with_fallbacks(self, method: Method, steps: list[int]) -> ConfirmResult:
         """A script that does not get to its first step is given what it may lack, one thing after the other."""
