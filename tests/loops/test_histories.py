@@ -75,3 +75,15 @@ def test_a_critic_that_joins_later_is_no_other_model(space):
     run(space, source)
     incident = space.incident()
     assert (incident.get("model"), incident["epoch"], incident["optimizer_step"]) == (None, 3, 38)
+
+
+def test_a_batch_that_was_good_only_for_its_steps_branch_does_not_fill_the_replay(space):
+    source = """
+    labels[41], step = 3, 0
+    for order in [range(40), range(40), [*range(40, 104), *range(40, 48)]]:
+        for rows, targets in DataLoader(Files(), 8, sampler=iter(order)):
+            step += 1
+            update(F.cross_entropy(model(rows), targets) if step != 11 else model(rows).square().mean())
+    """
+    run(space, source)
+    assert (summary(space.incident()), space.incident()["step"]) == (("reproduced", "data", [41]), 19)

@@ -72,6 +72,7 @@ class Plan:
     visible_gpu: str | None = None  # what CUDA_VISIBLE_DEVICES must stay
     as_rank_zero: bool = False
     refetch: bool = False
+    doubts_good_batch: bool = False  # the first choice has failed in a branch that its own step did not take
     counts_overflow: bool = False  # a gradient that overflows under loss scaling is the fault, and not routine
     coasts: bool = False  # the steps that only move the script along leave out the model's work
     sees_checkpoints: bool = False  # the script may have resumed from what the job itself wrote

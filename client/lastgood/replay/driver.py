@@ -139,6 +139,10 @@ class Driver:
             self._plan = replace(self._plan, as_rank_zero=True)
             self._note("the script did not start as its own rank alone, so it ran as rank 0 of 1")
             result = self._confirm_once(method, steps)
+        is_early = result.started and not result.ran and result.error_step is None and not plan.doubts_good_batch
+        if is_early and result.error and plan.family and plan.family.is_assert and result.error.family == plan.family:
+            self._plan = replace(self._plan, doubts_good_batch=True)
+            result = self._confirm_once(method, steps)
         return result
 
     def confirm(self, *, rerun: bool = True, until: int | None = None, method: Method | None = None) -> ReplayResult:

@@ -26,16 +26,17 @@ _OTHER_DATASET = (
 
 
 class Batches:
-    def __init__(self, recorded: Recorded, give_up: Callable[[str], NoReturn]) -> None:
+    def __init__(self, recorded: Recorded, give_up: Callable[[str], NoReturn], doubts_good_batch: bool) -> None:
         """`give_up` ends the replay with a reason. An exception would reach the script, which might catch it."""
-        self._recorded, self._give_up = recorded, give_up
+        self._recorded, self._give_up, self._doubts_good_batch = recorded, give_up, doubts_good_batch
 
     def good(self, key: str | None, before: float = math.inf) -> RecordedBatch | None:
         """The oldest batch of a source that the job finished well; a newer one may only have looked so."""
         steps = [step for step in self._recorded.recording.steps if step.step < before and step.good]
         batches = [*self._recorded.recording.kept, *(batch for step in steps for batch in step.batches)]
         usable = (batch for batch in batches if batch.source == key and batch.path and not batch.unbuilt)
-        return max(usable, key=self._size_of, default=None)  # a pass's last batch may be too short for other steps
+        best = sorted(usable, key=lambda batch: -self._size_of(batch))  # a pass's last may be too short for other steps
+        return best[: 1 + self._doubts_good_batch][-1] if best else None
 
     def _size_of(self, batch: RecordedBatch) -> int:
         indices = self._recorded.header(batch).indices

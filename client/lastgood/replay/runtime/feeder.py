@@ -46,7 +46,7 @@ class Feeder:
         self._plan, self._recorded, self._give_up, self._take_over = plan, recorded, give_up, take_over
         self.wanted = [step for step in recorded.recording.steps if step.step in plan.steps]
         self.schedule = Schedule(self.wanted, recorded.recording.sources, plan.method)
-        self.batches = Batches(recorded, give_up)
+        self.batches = Batches(recorded, give_up, plan.doubts_good_batch)
         self.loaders: dict[str, Loader] = {}
         self.unbuilt: Delivery | None = None  # whose loader is to raise as it did in the job
 
