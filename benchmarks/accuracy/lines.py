@@ -19,7 +19,7 @@ GRADED_ELSEWHERE = ("first NaN", "first inf", "sample", "made by", "origin", "ad
 _NO_CLAIM = ("unknown", "replay", "in replay", "took", "next", "incident", "bundle", "page")
 _NOTES = {  # with the traits, of which the job must have one
     "the replay ran the job's own copy": {("edited", "yes")},
-    "fetching the samples again gave another batch": {("augment", "own")},
+    "fetching the samples again gave another batch": {("augment", "own"), ("order", "unseeded")},
     "the dataset's random numbers cannot be repeated": {("augment", "own")},
     "the replay did not reach step": set(),
     "the recorded batches alone do not fail": set(),

@@ -86,4 +86,9 @@ def test_a_batch_that_was_good_only_for_its_steps_branch_does_not_fill_the_repla
             update(F.cross_entropy(model(rows), targets) if step != 11 else model(rows).square().mean())
     """
     run(space, source)
-    assert (summary(space.incident()), space.incident()["step"]) == (("reproduced", "data", [41]), 19)
+    incident = space.incident()
+    assert (summary(incident), incident["step"], incident["replay"]["method"]) == (
+        ("reproduced", "data", [41]),
+        19,
+        "steps",
+    )

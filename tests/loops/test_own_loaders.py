@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.jobs import line_of
 from tests.support.scripts import names, run, summary
 
 LOOP = """
@@ -131,3 +132,20 @@ def test_a_file_is_blamed_only_if_the_batch_is_built_with_another_in_its_place(s
     run(space, source + LOOP.format("DataLoader(Pairs(), 4)"))
     (sample,) = space.incident()["samples"]
     assert (sample["index"], sample.get("bad_file")) == (13, None)
+
+
+def test_the_transform_behind_a_regrouped_row_is_named(space):
+    source = """
+    features[41] = 0
+    class Scaled(Files):
+        def __getitem__(self, index):
+            return features[index] / features[index].max(), labels[index]  # fails
+    def again(loader):
+        buffer = []
+        for batch in loader:
+            buffer += zip(*batch)
+            if len(buffer) >= 24:
+                yield torch.utils.data.default_collate([buffer.pop(0) for _ in range(8)])
+    """
+    script, _ = run(space, source + LOOP.format("again(DataLoader(Scaled(), 8))"))
+    assert (space.incident()["made_by"]["op"], space.incident()["made_by"]["line"]) == ("div", line_of(script))

@@ -230,7 +230,8 @@ class Driver:
                 self._is_unreachable |= not result.started and not result.script_ended
                 break
         # A batch that was fetched but never trained on need not run for the steps before it to count.
-        begun = [step.step for step in self._recording.steps if step.begun and step.step in steps]
+        needed = (step for step in self._recording.steps if step.begun or any(one.unbuilt for one in step.batches))
+        begun = [step.step for step in needed if step.step in steps]
         if (begun or steps)[-1] in remaining:
             return self._not_replayed(result)
         if remaining:

@@ -49,7 +49,7 @@ def _trace_stream(dataset: Any, values: torch.Tensor, validity: Validity) -> Tra
 
 
 def trace(
-    batches: TrialBatches, batch: Any, sample: Sample, position: int, operand: BadOperand | None
+    batches: TrialBatches, dataset: Any, batch: Any, sample: Sample, position: int, operand: BadOperand | None
 ) -> Traced | None:
     """Finds the transform that made a sample bad.
 
@@ -62,8 +62,8 @@ def trace(
     if (validity := _validity(values, operand)) is None:
         return None
     if batches.indices is None:
-        return _trace_stream(batches.loader.dataset, values, validity) if values.dim() else None
-    tracer = _trace_index(batches, batches.loader.dataset, position, validity)
+        return _trace_stream(dataset, values, validity) if values.dim() else None
+    tracer = _trace_index(batches, dataset, position, validity)
     if not tracer.saw_invalid and not tracer.problem:
         if not batches.samples:
             return Traced(problem=_DIFFERENT)

@@ -52,9 +52,10 @@ class SampleInquiry:
             self._place_tokens(batch_facts.fields_of(batch)[field_name], field_name, operand)
         if not bad.complete and (gap := f"whether other samples fail too: {bad.problem}") not in found.unknown:
             found.unknown.append(gap)
-        if self._loader is not None:
+        regrouped = self._player.tracker.regrouped
+        if (loader := self._loader or (regrouped and regrouped.loader())) and loader.dataset is not None:
             self._player.progress("tracing the samples through the dataset")
-            self._trace(batch, operand)
+            self._trace(loader.dataset, batch, operand)
         if self._loader is not None and batches.indices:
             yield from self._weigh(bad.rows, operand)
         if found.samples:
@@ -115,10 +116,10 @@ class SampleInquiry:
             if good is not None and sample.index is not None and sample.fails_again and not self._found.made_by:
                 sample.bad_file = yield from bad_files.find(check, self._loader.dataset, sample.index, good)
 
-    def _trace(self, batch: Any, operand: BadOperand | None) -> None:
+    def _trace(self, dataset: Any, batch: Any, operand: BadOperand | None) -> None:
         found, sample = self._found, self._found.samples[0]
         try:
-            traced = made_by.trace(self._batches, batch, sample, self._positions[sample.row], operand)
+            traced = made_by.trace(self._batches, dataset, batch, sample, self._positions[sample.row], operand)
         except Exception as error:  # the user's dataset decides what is raised
             traced = made_by.Traced(problem=f"tracing the dataset raised {type(error).__name__}: {error}")
         if traced is None:
