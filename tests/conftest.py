@@ -48,7 +48,7 @@ def no_swallowed_error(request, monkeypatch):
         return streams
 
     monkeypatch.setattr(subprocess.Popen, "communicate", listen)
-    monkeypatch.setattr(warnings, "write_line", lambda line: (said.append(line), write_line(line))[1])
+    monkeypatch.setattr(warnings, "write_line", lambda *lines: (said.extend(lines), write_line(*lines))[1])
     monkeypatch.setattr(warnings, "_warned", {})
     yield
     if not request.node.get_closest_marker("own_error"):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from lastgood.errors import LastgoodError
+from lastgood.records.conclusions import Findings
 from lastgood.system.text import printable
 
 Entries = dict[int, set[str]]  # the marks of the samples that each index has stood for
@@ -30,6 +31,15 @@ class ListedSample(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.sample}  # {printable(self.note)}{self.mark and f' [mark {self.mark}]'}\n"
+
+
+def blamed(found: Findings, incident_id: str) -> list[ListedSample]:
+    """An incident's samples for a quarantine file. One that failed once, for no known reason, stays in."""
+    return [
+        ListedSample(sample.index, ": ".join(filter(None, (sample.label, f"incident {incident_id}"))), sample.mark)
+        for sample in found.samples
+        if sample.index is not None and (sample.fails_again is not False or found.made_by)
+    ]
 
 
 def _encoding(data: bytes) -> str:

@@ -125,6 +125,7 @@ class Settings:
     learn_limits: bool = _setting(_switch, True)
     limits: tuple[dict[str, Any], ...] = _setting(_limits, ())
     replay: bool = _setting(_switch, True)
+    replay_beside_job: bool = _setting(_switch, True)
     replay_time_limit: float | None = _setting(_amount)
     replay_memory_limit: int | None = _setting(_size)
     replay_network: bool = _setting(_switch, False)

@@ -52,6 +52,32 @@ tests:
       - {eval_time: 20m, alertname: LastgoodOnlyVictims, exp_alerts: []}
       - {eval_time: 20m, alertname: LastgoodJobFailed, exp_alerts: []}
 
+  - name: a diagnosis joins the page that is already firing, and not the next one
+    interval: 1m
+    input_series:
+      - series: lastgood_incident_timestamp_seconds{job_name="j", family="non_finite", role="culprit", daemon="a:19711"}
+        values: _ 50x3 290x3
+      - series: lastgood_diagnosis_timestamp_seconds{job_name="j", finding="origin data, sample 41"}
+        values: _ _ 110x6
+    alert_rule_test:
+      - eval_time: 1m
+        alertname: LastgoodJobFailed
+        exp_alerts: &undiagnosed
+          - exp_labels: {job_name: j, severity: page}
+            exp_annotations:
+              summary: Job j failed with non_finite; culprit on a:19711
+              command: lastgood pull --job j --daemon a:19711
+              runbook_url: docs/runbook.md#lastgoodjobfailed
+      - eval_time: 2m
+        alertname: LastgoodJobFailed
+        exp_alerts:
+          - exp_labels: {job_name: j, severity: page}
+            exp_annotations:
+              summary: Job j failed with non_finite; culprit on a:19711; origin data, sample 41
+              command: lastgood pull --job j --daemon a:19711
+              runbook_url: docs/runbook.md#lastgoodjobfailed
+      - {eval_time: 6m, alertname: LastgoodJobFailed, exp_alerts: *undiagnosed}
+
   - name: victims alone warn once and do not page
     interval: 1m
     input_series:

@@ -20,6 +20,15 @@ groups:
             or on (job_name) daemon:lastgood_incident:recent{role="victim"}
           )
 
+      # A job's newest diagnosis, unless it has had another incident since.
+      - record: job_name:lastgood_diagnosis:newest
+        expr: |
+          topk by (job_name) (1, max by (job_name, finding) (max_over_time(lastgood_diagnosis_timestamp_seconds[15m])))
+          >= on (job_name) group_left () (
+            job_name:lastgood_incident:lead
+            or on (job_name) 0 * max by (job_name) (max_over_time(lastgood_diagnosis_timestamp_seconds[15m]))
+          )
+
       # Only job_name is a label, so a node that reports late changes this alert's text and raises no second one.
       - alert: LastgoodJobFailed
         expr: count by (job_name) (job_name:lastgood_incident:lead{role!="victim"})
@@ -29,6 +38,7 @@ groups:
           summary: >-
             {{ with printf "job_name:lastgood_incident:lead{job_name=%q}" $labels.job_name | query | first -}}
             Job {{ .Labels.job_name }} failed with {{ .Labels.family }}; {{ .Labels.role }} on {{ .Labels.daemon }}{{ end }}
+            {{- range printf "job_name:lastgood_diagnosis:newest{job_name=%q}" $labels.job_name | query }}; {{ .Labels.finding }}{{ end }}
           command: &pull >-
             lastgood pull --job {{ $labels.job_name }}
             {{ with printf "max_over_time(lastgood_incident_archive_info{job_name=%q}[15m])" $labels.job_name | query -}}
@@ -88,6 +98,7 @@ groups:
         annotations:
           summary: >-
             Job {{ $labels.job_name }} met a bad batch on {{ $labels.daemon }} and went on
+            {{- range printf "job_name:lastgood_diagnosis:newest{job_name=%q}" $labels.job_name | query }}; {{ .Labels.finding }}{{ end }}
           command: >-
             lastgood list --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
           runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodupdatesdropped'

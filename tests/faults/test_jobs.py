@@ -46,7 +46,7 @@ def test_an_abort_is_told_from_a_kill_when_the_script_has_its_own_faulthandler(s
 
 
 @faults
-def test_restarts_give_one_incident_each_and_no_replay_beside_a_rank(space):
+def test_restarts_give_one_incident_and_a_replay_that_fails_beside_a_rank_is_made_up_for(space):
     note = """
     with open("starts", "a") as file:
         print(os.environ["TORCHELASTIC_RESTART_COUNT"], file=file)
@@ -57,8 +57,8 @@ def test_restarts_give_one_incident_each_and_no_replay_beside_a_rank(space):
     script = space.write(SCRIPT.replace("\n    torch.manual_seed(0)", note))
     result = space.lastgood("run", "--", *launcher(1, "--max-restarts=1"), script, "bad=5")
     assert (result.returncode, (space.cwd / "starts").read_text()) == (1, "0\n1\n")
-    found = sorted((entry["restart"], entry["step"], entry["verdict"]) for entry in space.ask("list"))
-    assert found == [(0, 5, "reproduced"), (1, 5, "reproduced")]
+    found = space.incident()
+    assert (found["restart"], found["step"], found["verdict"], found["restarts"]["count"]) == (0, 5, "reproduced", 2)
     space.assert_nothing_left()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import zlib
 from typing import Any
 
 from torch.utils.data import Subset, TensorDataset
@@ -26,6 +27,11 @@ def identify(dataset: Any) -> tuple[str, str]:
                 digest.update(repr(inner.tensors[0][position].reshape(-1)[:4].tolist()).encode())
     kind = type(dataset).__name__ + (f"({type(dataset.dataset).__name__})" if isinstance(dataset, Subset) else "")
     return kind, f"{size}-{digest.hexdigest()[:12]}"
+
+
+def digest(dataset: tuple[str, str]) -> int:
+    """A number for what `identify` returns."""
+    return zlib.crc32(ascii(list(dataset)).encode())
 
 
 def substitute(index: int, size: int, quarantined: set[int], salt: int) -> int:

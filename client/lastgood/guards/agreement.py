@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from lastgood.tensors import torch_private
+from lastgood.tensors.cuda_state import waiting_allowed
 
 
 class Peers(NamedTuple):
@@ -30,6 +31,14 @@ class Peers(NamedTuple):
     def maximum(self, values: torch.Tensor) -> None:
         for group in self.groups:
             dist.all_reduce(values, dist.ReduceOp.MAX, group)
+
+    def highest(self, values: Sequence[float]) -> Sequence[float]:
+        """The maximum of each of these numbers over the ranks. It waits for the device, so it is for rare events."""
+        if not self.groups:
+            return values
+        with waiting_allowed():
+            self.maximum(cells := torch.tensor(values, dtype=torch.float64, device=self.device))
+            return cells.tolist()
 
 
 def place_in_job() -> tuple[int, int]:

@@ -1,5 +1,7 @@
 """Why a step is bad, as a number that a device can hold and that ranks can take the maximum of. 0 is a good step."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,11 @@ def of_non_finite(what: NonFinite | None) -> int:
     return LOSS if what == NonFinite.LOSS else GRADIENT
 
 
-def describe(code: int) -> Drop:
+def describe(code: int, healed: int = 0) -> Drop:
+    return replace(_drop(code), healed=healed)
+
+
+def _drop(code: int) -> Drop:
     if code == ERROR:
         return Drop(family=Family.HOST_ERROR, cause="the model raised an exception")
     if code == DISTRIBUTION:

@@ -13,6 +13,7 @@ from lastgood.guards.flags import Flags
 from lastgood.tensors.torch_private import local_part
 
 Read = Callable[[Tensor], list[float]]  # waits for the device
+_NEWS = 2.0  # in the gradients' cell, which is not needed where the whole job is asked
 
 
 class Decision(NamedTuple):
@@ -20,6 +21,7 @@ class Decision(NamedTuple):
     rank: int = 0  # the lowest with that cause
     is_own: bool = True
     is_shared: bool = True  # every rank of the job has come to the same one
+    has_news: bool = False  # one of the ranks has something to tell the others
 
     @property
     def where(self) -> str:
@@ -66,12 +68,14 @@ class Gate:
         guarded, self._guarded = self._guarded, 0.0
         return guarded
 
-    def decide(self, gradients: Code, peers: Peers, read: Read) -> Decision:
+    def decide(self, gradients: Code, peers: Peers, read: Read, has_news: bool) -> Decision:
         own = gravest(gravest(self._accumulated, self._unused), gravest(self._take_flags(), gradients))
         self._accumulated = self._unused = 0.0
         rank, world = place_in_job()
         if not (peers.groups and peers.can_be_asked):
             peers = Peers()
+        is_whole_job = peers.size >= world
+        gradients = gravest(gradients, _NEWS) if has_news and is_whole_job else gradients
         device = peers.device or (own.device if isinstance(own, Tensor) else None)
         if device is None:
             values = [float(own) * world + world - 1 - rank, float(gradients), float(own)]
@@ -84,7 +88,8 @@ class Gate:
         if code == causes.GRADIENT:  # any rank may have made it, even one whose own shard is finite
             self._guarded, values[2] = gravest(self._guarded, float(code)), code
         # Whatever joins the other ranks to these brings them a NaN in the gradients, but no flag.
-        return Decision(code, world - 1 - place, code == int(values[2]), peers.size >= world or bool(values[1]))
+        is_shared, has_news = is_whole_job or bool(values[1]), has_news or values[1] == _NEWS
+        return Decision(code, world - 1 - place, code == int(values[2]), is_shared, has_news)
 
 
 def _as_cell(code: Code, device: torch.device) -> Tensor:

@@ -26,4 +26,5 @@ class GateStatus:
     has_guards: bool = False
     reads_gradients: bool = False  # at the update, for the recorder too
     buffer_before_step: Callable[[str, Tensor], Tensor] | None = None
+    healed: int = 0  # blamed samples that are left out by now
     of_step: Gating | None = None  # that is ending

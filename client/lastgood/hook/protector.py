@@ -23,8 +23,10 @@ from lastgood.guards.preconditions import check_distribution
 from lastgood.hook.device import devices
 from lastgood.hook.gate_status import GateStatus, Gating
 from lastgood.hook.protection import cover
+from lastgood.hook.protection.drop_log import DropLog
 from lastgood.hook.protection.gate_reach import GateReach
 from lastgood.hook.protection.gradient_use import GradientUse
+from lastgood.hook.protection.healing import Healing
 from lastgood.hook.protection.quarantine import Quarantine
 from lastgood.hook.protection.replacing import Replacer
 from lastgood.hook.protection.skips import Skips
@@ -35,7 +37,6 @@ from lastgood.intercept import registry, threads
 from lastgood.intercept.boundary import boundary
 from lastgood.records.captures import ErrorReport
 from lastgood.records.kinds import Family
-from lastgood.records.spool import Notice
 from lastgood.settings import Settings
 from lastgood.steps.errors import describe_error
 from lastgood.steps.observer import Inputs, Observer, Step, StepEnd, StepPart
@@ -54,7 +55,9 @@ class Protector(Observer):
         self._quarantine = Quarantine(settings.quarantine, self._training)
         self._replacer = Replacer(tracker, skips) if settings.on_fault == "skip" else None
         self._gate = Gate(Flags(lambda tensor: devices.device_for(tensor) is not None))
-        self._updates = Updates(settings, self._gate, tracker.models, self)
+        healing = Healing(self._quarantine, status, lambda: tracker.tell(Recorder.newly_blamed))
+        self._updates = Updates(settings, self._gate, tracker.models, healing, self)
+        self._drop_log = DropLog(settings, tracker, self._updates.repeats, skips.hide)
         self._reach, self._gradient_use = GateReach(), GradientUse(tracker.models)
         self._guards: kernels.Guards | None = None
         self._has_waiting_steps = self._has_loader = self._has_seen_model = self._has_told_cover = False
@@ -121,6 +124,8 @@ class Protector(Observer):
     # Steps
 
     def step_began(self, step: Step, inputs: Any) -> None:
+        if self._replacer:
+            self._updates.repeats.step_began(step, begins_update=self._decisions_before_step != self._updates.decisions)
         if self._is_gated and (self._decisions_before_step != self._updates.decisions or not self._has_waiting_steps):
             self._updates.buffers.save()
             self._has_waiting_steps = False
@@ -248,12 +253,9 @@ class Protector(Observer):
     def gradients_read(self, norm: Tensor | float | None) -> None:
         self._tracker.tell(Recorder.gate_read_gradients, norm)
 
-    def dropping(self, decision: Decision) -> None:
-        drop, step = causes.describe(decision.code), self._tracker.steps
-        message = f"dropped the update of step {step}: {drop.cause}"
-        if agreement.place_in_job()[0] == decision.rank:
-            write_line(message + decision.where)
-        self._tracker.tell(Recorder.add_notice, Notice(kind="drop", step=step, message=message, field=drop.key))
+    def dropping(self, decision: Decision, times: int) -> None:
+        for notice in self._drop_log.tell(decision, times, self._status.healed):
+            self._tracker.tell(Recorder.add_notice, notice)
         self._tracker.tell(Recorder.update_dropped, decision, self._decisions_before_step)
 
     def stopping(self, decision: Decision, in_a_row: int) -> None:

@@ -39,7 +39,7 @@ from lastgood.hook.state.worker import WorkerRecorder
 from lastgood.intercept import cells, collectives
 from lastgood.records.faults import judge
 from lastgood.records.kinds import Family, SourceKind
-from lastgood.records.spool import Notice, StepBegun, StepEnded
+from lastgood.records.spool import BlamedSamples, Notice, StepBegun, StepEnded
 from lastgood.records.steps import LaterModel
 from lastgood.settings import Settings
 from lastgood.spool import layout
@@ -101,7 +101,7 @@ class Recorder(Observer):
         self._last_epoch: int | None = None  # a loop without a loader has none
         self._next_period, self._hook_seconds = perf_counter() + _PERIOD_SECONDS, tracker.seconds
         self._device_generation = -1
-        self._causes_with_shards: set[int] = set()
+        self._causes_with_shards: set[tuple[int, int]] = set()
         self._is_stopped = self._owes_norm = False
 
     def _restore_spool(self) -> None:
@@ -412,13 +412,16 @@ class Recorder(Observer):
     def update_dropped(self, decision: Decision, update: int) -> None:
         """Notes a dropped update. Once for each cause, it keeps this rank's shards for the culprit's replay."""
         self._health.update_dropped(decision, update)
-        if decision.code not in self._causes_with_shards:
-            self._causes_with_shards.add(decision.code)
+        if (cause := (decision.code, self._gate.healed)) not in self._causes_with_shards:
+            self._causes_with_shards.add(cause)
             if shards := self._state.shards_for_peer(self._tracker.steps, self.spool.identity):
                 documents.write(self.spool.folder / layout.SHARDS, shards)
 
     def gate_stopping(self, decision: Decision, since_update: int) -> None:
         self._health.stopping(decision, since_update)
+
+    def newly_blamed(self) -> BlamedSamples | None:
+        return self.spool.newly_blamed()
 
     def take_fault(self) -> int:
         return self._health.take_fault()

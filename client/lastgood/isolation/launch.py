@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import resource
 import signal
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -50,7 +51,9 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
             os.dup2(output, 1)
             os.dup2(output, 2)
         if request.gives_way:
-            _give_way()
+            _give_up_memory_first(request.memory_limit)
+        if request.idles:
+            _take_idle_time_only()
         os.chdir(request.cwd)  # first, in case it is mounted on demand
         env = trackers.switched_off(request.env, request.scratch)
         env = env if request.network else environment.without_network(env)
@@ -72,14 +75,24 @@ def _become_command(request: SimpleNamespace, mode: str, output: int | None, rep
         os._exit(127)
 
 
-def _give_way() -> None:
+def _set_own(name: str, value: str) -> None:
+    with contextlib.suppress(OSError), open(f"/proc/self/{name}", "w") as setting:
+        setting.write(value)
+
+
+def _give_up_memory_first(memory_limit: int | None) -> None:
+    _set_own("oom_score_adj", "1000")
+    if memory_limit is not None:  # one large allocation could fill the memory between two of the supervisor's looks
+        limits = (limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY)
+        resource.setrlimit(resource.RLIMIT_DATA, (lowest := min([memory_limit, *limits]), lowest))
+
+
+def _take_idle_time_only() -> None:
     """Takes the lowest priorities. The disk's follows the idle policy, and a new session is a group with its own."""
     os.nice(19)
     with contextlib.suppress(OSError):  # some sandboxes have one policy only
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-    for name, value in (("autogroup", "19"), ("oom_score_adj", "1000")):
-        with contextlib.suppress(OSError), open(f"/proc/self/{name}", "w") as setting:
-            setting.write(value)
+    _set_own("autogroup", "19")
 
 
 def _enter_overlay(request: SimpleNamespace, env: dict[str, str], _settings: dict[str, Any], report: int) -> list[str]:

@@ -57,11 +57,12 @@ class Sandbox:
         mode: str = "auto",
         may_fork: bool = False,
         gives_way: bool = False,
+        idles: bool = False,
     ) -> None:
         """The end of its output goes to `log`; without one it shares the caller's terminal and gets Ctrl-C.
 
         `memory_limit` is in bytes, for all its processes together. With `may_fork` it may call `forks.serve`.
-        One that `gives_way` gets only idle processor and disk time, and is the first to be killed.
+        One that `gives_way` is the first to be killed. One that `idles` gets only idle processor and disk time.
         """
         if mode != "auto" and mode not in MODES:
             raise ValueError(f"unknown isolation mode {mode!r}: choose auto, {' or '.join(MODES)}")
@@ -83,6 +84,7 @@ class Sandbox:
             "mode": mode,
             "may_fork": may_fork,
             "gives_way": gives_way,
+            "idles": idles,
             "caller": os.getpid(),
             "scratch": os.path.join(os.path.realpath(tempfile.gettempdir()), f"lastgood-{os.urandom(6).hex()}"),
         }

@@ -100,6 +100,9 @@ class Reporter:
     host: str | None = None
     restart: int | None = None
     replays: bool = True
+    replays_beside_job: bool = omitted(False)
+    other_gpus: list[str] | None = omitted()  # that it can see
+    quarantine: str | None = omitted()  # the file that its blamed samples go to, if nothing keeps them out of a restart
     in_pool: bool = omitted(False)  # a process pool's worker, whose errors the script may catch
 
 
@@ -110,6 +113,7 @@ class _Report(Reporter):
     epoch: int | None
     captured: bool
     problem: str | None = omitted()  # why it was not captured
+    samples: list[int] | None = omitted()  # the indices in the batches that it may have failed on
 
 
 @dataclass(kw_only=True)

@@ -112,6 +112,11 @@ class Sample(SampleName):
     mixed_into: int | None = omitted()  # the index that the loader asked for, if the dataset drew this one as a partner
     mark: str = omitted("")  # by which a quarantine knows it again
 
+    @property
+    def label(self) -> str | None:
+        """The dataset's name for it, or else the strings that its batch carries."""
+        return self.name or ", ".join(value for value in self.fields.values() if isinstance(value, str)) or None
+
 
 @dataclass(kw_only=True)
 class ShortBatch:
@@ -196,6 +201,7 @@ class Diagnosis(Findings):
     no_violation: bool = False  # no op that lastgood checks was given a bad value
     good_batch_fails: bool = omitted(False)  # in the failing one's place, and in the same way
     trials: int | None = omitted()
+    is_complete: bool = omitted(False)  # no limit has ended the trials
     # The places where the script catches the op's error.
     tolerated: list[tuple[str | None, int | None]] = field(default_factory=list)
     repro: str | None = None  # how repro.py fared
@@ -219,7 +225,7 @@ class ReplayRun:
 
     reason: str | None = omitted()  # why it did not
     method: Method | None = omitted()
-    time: float | None = omitted()  # when it began, which is after the job's end
+    time: float | None = omitted()  # at or after the job's end
     controls: list[Control] = field(default_factory=list)
     seconds: float | None = omitted()
     device: str | None = omitted()

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from lastgood.records.codec import omitted
+
 
 @dataclass(kw_only=True)
 class GpuReadings:
@@ -11,6 +13,7 @@ class GpuReadings:
     memory_utilization: float | None = None  # percent of the time that memory was read or written
     memory_used: int | None = None  # bytes
     memory_total: int | None = None
+    processes: int | None = omitted()  # that compute on it
     temperature: float | None = None  # degrees Celsius
     power: float | None = None  # watts
     power_limit: float | None = None

@@ -19,6 +19,8 @@ class ReplaySummary(ReplayRun):
     trials: int | None = omitted()
     total_seconds: float | None = omitted()  # of all replays and trials; `seconds` is the time to the verdict
     repro: str | None = None
+    is_running: bool = omitted(False)
+    is_early: bool = omitted(False)  # it found the cause while the job still ran
     tolerated: list[tuple[str | None, int | None]] = field(default_factory=list)
 
 
@@ -49,6 +51,14 @@ class Trend:
 
 
 @dataclass(kw_only=True)
+class Restarts:
+    """A fault that came again after the launcher had restarted the job."""
+
+    count: int  # of the attempts that it has ended
+    quarantine: str | None = None  # the file that gets the job past it, if each of them drew a blamed sample
+
+
+@dataclass(kw_only=True)
 class Incident(Findings):
     id: str
     time: float | None = None
@@ -72,6 +82,7 @@ class Incident(Findings):
     ending: Ending | None = None
     non_finite: NonFinite | None = None
     drop: Drop | None = omitted()
+    restarts: Restarts | None = omitted()
     has_state: bool = omitted(False)  # to resume from
     replay: ReplaySummary | None = None
     weights: WeightsFit | None = None
@@ -89,6 +100,11 @@ class Incident(Findings):
     def own_history(self, steps: list[StepStatistics]) -> list[StepStatistics]:
         """Leaves out the steps of the models that the process trained earlier."""
         return [step for step in steps if self.model is None or step.step >= self.model.since]
+
+    @property
+    def is_answered(self) -> bool:
+        """No further replay will run, though the job may yet add to the counts."""
+        return self.final or bool(self.replay and self.replay.is_early)
 
     @property
     def is_survived(self) -> bool:

@@ -16,6 +16,7 @@ class Device:
     count: int | None = omitted()
     name: str | None = omitted()
     uuid: str | None = omitted()
+    others: list[str] | None = omitted()  # the UUIDs of the other GPUs that the rank was given
 
 
 @dataclass(kw_only=True)

@@ -114,9 +114,9 @@ class StepEnded:
 
 @dataclass(kw_only=True)
 class Notice:
-    """A pass that ended, a failed `lastgood.check`, a batch outside its limits, or a dropped step."""
+    """A pass that ended, a failed `lastgood.check`, a batch outside its limits, a dropped step, or its suspects."""
 
-    kind: Literal["pass_ended", "check", "limit", "drop"]
+    kind: Literal["pass_ended", "check", "limit", "drop", "suspects"]
     step: int
     time: float = field(default_factory=now)
     message: str = ""
@@ -126,6 +126,27 @@ class Notice:
     skipped_so_far: int = 0
     ended_pass: tuple[str, int] | None = None  # its source and number
     field: str = ""
+
+
+@dataclass(kw_only=True)
+class BlamedSample:
+    dataset: tuple[str, str]
+    index: int
+    mark: str
+
+
+@dataclass(kw_only=True)
+class BlamedSamples:
+    """What replays beside the job have shown to be the cause of its dropped updates."""
+
+    samples: list[BlamedSample]
+
+
+@dataclass(kw_only=True)
+class EarlyReports:
+    """The reports that were ready while the job ran, for its log."""
+
+    by_incident: dict[str, str]
 
 
 @dataclass(kw_only=True)

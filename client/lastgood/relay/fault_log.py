@@ -12,8 +12,10 @@ from lastgood.bundle.manifest import Bundle, new_id
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.faults.logs.scanner import LogScanner
+from lastgood.records.batches import BatchHeader
 from lastgood.records.captures import Capture, Ending, EndingReport, FaultReport, NonFiniteReport, Reporter, StallReport
 from lastgood.records.kinds import Exit, Family
+from lastgood.records.recording import Recording
 from lastgood.records.spool import FetchNote, FrozenReason, Identity, RelayState, RelayWarning, SavedShards
 from lastgood.records.steps import StepStatistics
 from lastgood.relay import leftovers, positions
@@ -27,7 +29,7 @@ from lastgood.system import documents, locks
 
 _RUN_AHEAD = 100
 _LATELY = 15  # finished steps in which a non-finite value may still be the cause
-_MAX_STALLS = 2
+_MAX_STALLS, _MAX_SAMPLES = 2, 4096
 _OUTPUT_BYTES = 64 << 10
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,14 @@ def step_at_fault(ending: Ending, recent: list[StepStatistics]) -> StepStatistic
     step = next(iter(faulty or ([] if on_host else recent[finished:]) or recent[-1:]), StepStatistics(step=0))
     is_the_next = error and error.before_forward and not any(step.gradient_norm is not None for step in faulty)
     return StepStatistics(step=step.step + 1, epoch=step.epoch) if is_the_next else step
+
+
+def _samples_in_doubt(capture: Path, recording: Recording, first: int) -> list[int] | None:
+    """The indices of the batches from that step on. Under a device that lags, any of them may have failed."""
+    paths = (batch.path for step in recording.steps if step.step >= first for batch in step.batches if batch.path)
+    drawn = (header.indices for path in paths if (header := documents.load(BatchHeader, capture / f"{path}.json")))
+    listed = [index for each in drawn for index in ([each] if isinstance(each, int) else each or ())]
+    return listed[:_MAX_SAMPLES] or None
 
 
 class FaultLog:
@@ -127,6 +137,7 @@ class FaultLog:
         if fault not in self._state.ids:
             self._state.ids[fault] = new_id(time.time())
             self.save()
+        leaves_out = self._settings.quarantine or self._settings.on_fault == "skip"
         return Reporter(
             id=self._state.ids[fault],
             rank=identity.rank,
@@ -139,6 +150,9 @@ class FaultLog:
             restart=identity.restart,
             gpu_uuid=identity.device.uuid,
             replays=self._settings.replay,
+            replays_beside_job=self._settings.replay and self._settings.replay_beside_job,
+            other_gpus=identity.device.others,
+            quarantine=None if leaves_out else str(state.quarantine(self._settings.state_dir, identity.job)),
             in_pool=identity.in_pool,
         )
 
@@ -227,6 +241,7 @@ class FaultLog:
             recording = sealer.fill(writer, reader, report, earlier, stale=report.problem is not None)
             if hung:
                 add_hung_fetch(writer, recording, hung, report)
+            report.samples = _samples_in_doubt(writer.folder, recording, report.step)
             writer.commit(target, Capture(id=report.id, report=report), recording)
         return report
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import shlex
 import shutil
 import threading
 import time
@@ -17,7 +18,7 @@ from lastgood.archive import urls
 from lastgood.bundle.manifest import Bundle
 from lastgood.records.codec import from_json
 from lastgood.records.positions import Position
-from lastgood.records.spool import Identity, RelayWarning, StartedWith
+from lastgood.records.spool import EarlyReports, Identity, RelayWarning, StartedWith
 from lastgood.relay import channel, hung_fetch, leftovers, positions
 from lastgood.relay.fault_log import FaultLog
 from lastgood.relay.link import Link
@@ -67,6 +68,7 @@ class Relay:
         self._alive = True
         self._begun = 0
         self._told: set[str] = set()
+        self._passed_on: set[str] = set()
         self._uploads: dict[str, threading.Thread] = {}
         self._replayer: Replayer | None = None
         embedded = self._identity.run and (slurm.shared_step(self._variables) or self._identity.run)
@@ -203,6 +205,7 @@ class Relay:
             if not (running and running.is_alive()) and (capture := self._faults.capture(fault_id)):
                 self._uploads[fault_id] = threading.Thread(target=self._upload, args=(capture, "CAPTURE"), daemon=True)
                 self._uploads[fault_id].start()
+        self._pass_on_reports(dict(orders.early_reports))
         wanted = orders.replay.order_id
         if self._replayer and self._replayer.order.order_id != wanted:
             self._replayer.cancelled = True
@@ -213,6 +216,18 @@ class Relay:
             self._replayer = Replayer(orders.replay, capture, start, self._attach, self._link.send_now)
             self._replayer.start()
         self._faults.release(list(orders.release))
+
+    def _pass_on_reports(self, reports: dict[str, str]) -> None:
+        """Leaves them for whoever writes the job's log: `lastgood run`, or else the rank."""
+        if reports.keys() - self._passed_on:
+            self._passed_on.update(reports)
+            where = [word for address in self._settings.daemon[:1] for word in ("--daemon", address)]
+            whole = {
+                name: f"{text}\n  next      {shlex.join(['lastgood', 'show', name, *where])}"
+                for name, text in reports.items()
+            }
+            with contextlib.suppress(OSError):
+                documents.write(self._spool / layout.EARLY_REPORTS, EarlyReports(by_incident=whole))
 
     def _attach(self, attachments: Bundle) -> None:
         self._upload(attachments, "ATTACHMENTS")

@@ -1,6 +1,7 @@
 """Carries out one replay order, under the job's own user, environment and container."""
 
 import contextlib
+import math
 import tempfile
 import threading
 import time
@@ -11,11 +12,13 @@ from typing import Any
 from lastgood.bundle import private_start
 from lastgood.bundle.manifest import Bundle
 from lastgood.bundle.writer import BundleWriter
+from lastgood.errors import LastgoodError
 from lastgood.records.conclusions import Diagnosis, ReplayResult
 from lastgood.records.kinds import Family, Verdict
 from lastgood.records.replays import ConfirmPlan
 from lastgood.records.spool import Identity
 from lastgood.redaction.redactor import Redactor
+from lastgood.relay import blaming
 from lastgood.relay.messages import wire_text
 from lastgood.replay import beside, exchange, verdict
 from lastgood.replay.driver import Driver, rank_variables
@@ -23,7 +26,6 @@ from lastgood.replay.launch import Launcher
 from lastgood.replay.surroundings import of_job
 from lastgood.settings import Settings
 from lastgood.system import documents
-from lastgood.system.processes import resident_bytes
 from lastgood_protos import v1
 
 
@@ -73,6 +75,7 @@ class Replayer(threading.Thread):
         visible = self._variables.get("CUDA_VISIBLE_DEVICES", "").split(",")
         is_listed = any(visible) and device.index is not None and device.index < len(visible)
         by_index = visible[device.index or 0] if is_listed else device.index
+        job_ended = math.inf if self.order.beside_job else time.time()
         launcher = Launcher(
             identity.command,
             Path(identity.cwd),
@@ -83,13 +86,14 @@ class Replayer(threading.Thread):
             self.order.gpu_uuid or (None if by_index is None else str(by_index)),
             on_progress=self._tell,
             goes_on=lambda: not self.cancelled,
-            surroundings=of_job.as_job_started(start, time.time(), of_job.edited_sources(start), self._capture),
+            surroundings=of_job.as_job_started(start, job_ended, of_job.edited_sources(start), self._capture),
         )
         if self.order.beside_job:
-            if reason := beside.lack_of_room(resident_bytes(identity.pid)):
+            if reason := beside.lack_of_room(self.order.rank_bytes, self._capture.size):
                 self._result = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason)
                 return
             launcher.is_beside_job, launcher.device = True, device.type if self.order.gpu_uuid else "cpu"
+            launcher.is_job_stalled = report.kind == "stall"
         family = Family(self.order.family) if self.order.family else None
         if report.kind == "ending":
             plan = ConfirmPlan(family=family, error=report.ending.error, signal=report.ending.signal)
@@ -109,7 +113,16 @@ class Replayer(threading.Thread):
             launcher.on_progress = tell_findings
             self._tell("running trials")
             result.diagnosis = driver.diagnose(result)
+            if (self.order.beside_job or not self._identity.run) and result.verdict == Verdict.REPRODUCED:
+                self._tell_job(self._redactor.document(result.diagnosis))
             self._send_attachments(launcher.folder / exchange.ATTACHMENTS)
+
+    def _tell_job(self, found: Diagnosis) -> None:
+        assert self._capture
+        report = self._capture.report
+        if not (report.kind == "non_finite" and report.drop and report.drop.outcome == "evaluation"):
+            with contextlib.suppress(OSError, LastgoodError):  # the report still names them
+                blaming.tell_job(found, self._identity, self._settings, self.order.incident_id)
 
     def _send_attachments(self, folder: Path) -> None:
         if not folder.is_dir():

@@ -302,7 +302,7 @@ class Driver:
         if result.done and is_open and result.fails_by not in (None, "error"):
             self._rerun_without_training(found, diagnosis)
         claims.without_stand_ins(diagnosis, result.lacks, result.startup)
-        trials = len(result.outcomes) + bool(result.fails_by)
+        trials, diagnosis.is_complete = len(result.outcomes) + bool(result.fails_by), result.done
         return replace(claims.admitted(diagnosis), trials=trials, repro=self._check_repro(diagnosis), notes=self._notes)
 
     def diagnosis_so_far(self) -> Diagnosis | None:

@@ -57,6 +57,7 @@ class Launcher:
     goes_on: Callable[[], bool] = lambda: True
     surroundings: Surroundings = field(default_factory=Surroundings)
     is_beside_job: bool = False  # which still runs, and comes first
+    is_job_stalled: bool = False  # so it has no use for the processor
     outcome: Outcome | None = field(default=None, init=False)
     _sandbox: Sandbox | None = field(default=None, init=False)
     _started_as: object = field(default=None, init=False)  # what a plan must have in common with that one's first
@@ -101,6 +102,7 @@ class Launcher:
             log=None if is_interactive else self.folder / exchange.LOG,
             memory_limit=min(limit, max(0, beside.room())) if self.is_beside_job else limit,
             gives_way=self.is_beside_job,
+            idles=self.is_beside_job and not self.is_job_stalled,
             network=self.settings.replay_network,
             mode=self.settings.isolation,
             may_fork=may_fork and not is_interactive,

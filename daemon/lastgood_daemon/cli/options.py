@@ -34,6 +34,7 @@ _FLAGS: dict[str, tuple[str, str]] = {  # setting: what it takes, and its help
     "isolation": ("MODE", "how a replay is isolated: auto, overlay or redirect"),
     "tap": ("", "look at what a rank sends to the others"),
     "replay": ("", "replay after a fault"),
+    "replay_beside_job": ("", "replay while the job still runs, where that takes nothing from it"),
     "replay_network": ("", f"give a replay the network; {settings.NETWORK_RISK}"),
     "batch_contents": ("", "keep the batches' contents, and not only their statistics and indices"),
     "keep_sources": ("", "keep a copy of the job's source files on the node, for the automatic replay"),

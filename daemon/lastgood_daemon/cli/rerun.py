@@ -8,6 +8,7 @@ import shlex
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -175,6 +176,7 @@ def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, L
         launcher = Launcher(command, cwd, {**os.environ, **variables}, settings, scratch, device, gpu, shown)
         incident = bundle.incident
         ended = max(incident.time or 0, (incident.replay and incident.replay.time) or 0)
+        ended = ended if incident.final else time.time()  # the job may still be writing checkpoints
         launcher.surroundings = of_job.as_job_started(private_start.load(bundle, settings.state_dir), ended, {}, bundle)
         with contextlib.closing(launcher):
             yield bundle, launcher

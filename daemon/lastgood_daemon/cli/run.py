@@ -12,7 +12,8 @@ from lastgood_daemon.terminal import say
 _SETTINGS = (
     *("job", "metrics", "on_fault", "skip_budget", "quarantine", "learn_limits", "batch_contents", "keep_secrets"),
     *("keep_sources", "tap", "archive", "archive_wait_seconds", "notify"),
-    *("spool_budget", "stall_seconds", "replay", "replay_time_limit", "replay_network", "isolation"),
+    *("spool_budget", "stall_seconds", "replay", "replay_beside_job", "replay_time_limit", "replay_network"),
+    "isolation",
 )
 
 

@@ -1,4 +1,4 @@
-"""Posts one message for each incident to a webhook, in the form that Slack's incoming webhooks take."""
+"""Posts a message for each incident to a webhook, in Slack's form, and a second if its diagnosis comes later."""
 
 import contextlib
 import html
@@ -16,7 +16,7 @@ from dataclasses import replace
 from lastgood.archive import urls
 from lastgood.errors import LastgoodError
 from lastgood.records.incidents import Incident
-from lastgood.records.kinds import Role
+from lastgood.records.kinds import Origin, Role
 from lastgood.records.summaries import Summary
 from lastgood.redaction.redactor import Redactor
 from lastgood.settings import LOCAL, Settings
@@ -94,10 +94,13 @@ def _command(incident: Incident, parcel: Parcel, settings: Settings) -> str:
 
 
 def _tell(settings: Settings, box: Outbox, parcel: Parcel) -> None:
-    told = box.folder / f"told-{parcel.id}"
-    if told.exists():
+    first, with_cause = (box.folder / f"told-{parcel.id}{ending}" for ending in ("", "-cause"))
+    if with_cause.exists():
         return
     incident = open_reader(parcel.daemon or LOCAL, settings).open(parcel.id).incident
+    told = with_cause if incident.is_answered and incident.origin != Origin.UNKNOWN else first
+    if told.exists():
+        return
     is_news = is_worth_a_message(incident) and time.time() - (incident.time or 0) < _STALE_SECONDS
     if is_news and not _is_told_by_another_node(incident, settings.archive):
         hide = Redactor([], {**os.environ, "WEBHOOK_SECRET": settings.notify or ""})  # even with --keep-secrets

@@ -140,6 +140,10 @@ def _memory(gpu: Handle) -> Values:
     return {"memory_used": memory.used, "memory_total": memory.total}
 
 
+def _processes(gpu: Handle) -> Values:
+    return {"processes": len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))}
+
+
 def _temperature(gpu: Handle) -> Values:
     celsius = _either(lambda: pynvml.nvmlDeviceGetTemperatureV(gpu, 0), lambda: pynvml.nvmlDeviceGetTemperature(gpu, 0))
     return {"temperature": celsius}
@@ -205,6 +209,7 @@ QUERIES: dict[str, Callable[[Handle], Values]] = {
     "mig": _mig,
     "utilization": _utilization,
     "memory": _memory,
+    "processes": _processes,
     "temperature": _temperature,
     "power": lambda gpu: {"power": pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000},
     "power_limit": lambda gpu: {"power_limit": pynvml.nvmlDeviceGetEnforcedPowerLimit(gpu) / 1000},

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import FAULT_FAMILIES, Family, Role, Verdict
+from lastgood_daemon.report import brief
 
 ALERT_SECONDS = 3600.0
 _MAX_ALERTS = 256
@@ -25,6 +26,12 @@ class Alert(NamedTuple):
     archive: str  # the job's own, if it has one
 
 
+class Finding(NamedTuple):
+    text: str
+    time: float  # Unix time
+    raised: float  # on the monotonic clock
+
+
 def _fault_time(incident: Incident) -> float:
     """When the fault struck, so that the first node's leads. One that is heard of late must still count as recent."""
     now = time.time()
@@ -39,6 +46,7 @@ class Announcements:
         self.incident_counts: Counter[Family] = Counter()
         self.replay_counts: Counter[Verdict] = Counter()
         self.alerts: dict[str, Alert] = {}  # each job's newest incident
+        self.findings: dict[str, Finding] = {}  # of each job's newest diagnosis
 
     def announce(self, incident: Incident, is_new: bool, archive: str = "") -> None:
         """Announces an incident. The rules go by the newest, so when its role changes its time moves a little."""
@@ -62,6 +70,15 @@ class Announcements:
             if len(self.alerts) > _MAX_ALERTS:
                 del self.alerts[next(iter(self.alerts))]
 
+    def note_finding(self, incident: Incident) -> None:
+        with self.lock:
+            known = self.findings.get(job := str(incident.job))
+            if (text := brief.finding(incident)) and (known is None or known.text != text):
+                self.findings.pop(job, None)
+                self.findings[job] = Finding(text, time.time(), time.monotonic())
+            if len(self.findings) > _MAX_ALERTS:
+                del self.findings[next(iter(self.findings))]
+
     def count_verdict(self, verdict: Verdict) -> None:
         with self.lock:
             self.replay_counts[verdict] += 1
@@ -69,3 +86,4 @@ class Announcements:
     def expire(self, now: float) -> None:
         with self.lock:
             self.alerts = {job: alert for job, alert in self.alerts.items() if now - alert.raised < ALERT_SECONDS}
+            self.findings = {job: each for job, each in self.findings.items() if now - each.raised < ALERT_SECONDS}

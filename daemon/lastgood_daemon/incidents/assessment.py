@@ -167,7 +167,8 @@ def assess_stall(ranks: list[StalledRank]) -> Assessment | None:
     is_elsewhere = not holders and len(ranks) < lead.world_size
     role = Role.CULPRIT if len(holders) == 1 else Role.VICTIM if is_elsewhere else Role.SUSPECT
     rank = lead.rank if len(holders) == 1 or len(ranks) == lead.world_size == 1 else None
-    suspects: list[FaultReport] = [each.report for each in holders if each.report and each.report.captured]
+    hung = (each.report for each in holders if each.report)
+    suspects: list[FaultReport] = [report for report in hung if report.captured and report.replays_beside_job]
     reason = "it waits for a replay of its data loader" if suspects else "a replay of one rank cannot show this stall"
     return Assessment(Family.STALL, role, lead, rank, suspects[:1], reason=reason, positions=positions)
 

@@ -38,6 +38,11 @@ class Attempt:
         return max((rank.identity.restart for rank in self.ranks), default=0)
 
     @property
+    def launch(self) -> str:
+        """What the attempts that one launcher starts have in common. A rank's `attempt` ends in its restart count."""
+        return str(self.ranks[0].identity.attempt).rpartition("/")[0]
+
+    @property
     def runs(self) -> set[str]:
         return {self.run, *(rank.identity.run for rank in self.ranks)}
 
@@ -121,13 +126,13 @@ class Attempt:
             if lead and (drop := lead.drop) and drop.outcome != "stopped":
                 counts = [rank.drops[drop.key] for rank in self.ranks]  # all ranks drop an update together
                 case.repeats = sum(counts) if drop.outcome == "evaluation" else max(counts)
+                case.suspects = max((rank.suspects.get(drop.key, []) for rank in self.ranks), key=len)
             if case.stage is Stage.GATHERING:
                 self._assess(case, endings if case.takes_endings else [], end, now)
 
     def _place_endings(self, endings: list[EndingReport], end: JobEnd, now: float) -> None:
-        follows = [
-            case for case in self.cases if not case.stage.is_done and joining.follow_from(endings, case.non_finite)
-        ]
+        current = (case for case in self.cases if not case.stage.is_done or case.is_recurrence)
+        follows = [case for case in current if joining.follow_from(endings, case.non_finite)]
         if taker := next((case for case in self.cases if case.takes_endings), None):
             if follows and taker.stage is Stage.GATHERING and not taker.non_finite:
                 taker.takes_endings = False  # the bad step was slow to seal, so the other ranks' endings came first
@@ -175,29 +180,20 @@ class Attempt:
         if not self.endings() and (case := self._stalls.begin(alive, now)):
             self.cases.append(case)
 
-    def _replay_hung_fetch(self, case: Case) -> None:
-        for report in case.assessment.suspects if case.assessment else ():
-            if (
-                report.replays
-                and not (case.replays.running or case.replays.finished)
-                and (rank := self.rank_of(report.id))
-            ):
-                case.replays.start(replays.Replay(report, None, is_beside_job=True), rank, Family.STALL)
-
     def advance(self, case: Case, now: float, busy_gpus: set[str]) -> None:
         """Starts, follows or gives up a case's replays."""
         if running := case.replays.running:
             case.replays.collect(self.is_gone(running.rank, now))
         if running and running.replay.gpu in busy_gpus:
             case.replays.stop("another rank started on its GPU")
-        if case.stage is Stage.STALLED:
-            return self._replay_hung_fetch(case)
         if case.assessment is None or not case.stage.is_open or case.replays.running or not self.is_over(now):
             return
         suspects = [r for r in case.assessment.suspects if (rank := self.rank_of(r.id)) and not self.is_gone(rank, now)]
         gpus = [rank.identity.gpu_uuid for rank in self.ranks if rank.identity.gpu_uuid not in ("", *busy_gpus)]
         gpus = [] if case.assessment.family == Family.HOST_ERROR else gpus
-        replay = replays.next_replay(suspects, case.replays.finished, gpus, case.doubted_gpus)
+        replay = replays.next_replay(
+            suspects, [*case.replays.early_answers, *case.replays.finished], gpus, case.doubted_gpus
+        )
         if case.end.cancelled:
             case.move(Stage.CLOSED, "the job was cancelled")
         elif replay is None:
@@ -208,4 +204,4 @@ class Attempt:
             case.move(Stage.CLOSED, "another rank is using its GPU")
         elif not any(other.replays.running for other in self.cases) and (rank := self.rank_of(replay.report.id)):
             case.move(Stage.REPLAYING)
-            case.replays.start(replay, rank, case.assessment.family)
+            case.replays.start(replay, rank, case.assessment.family, case.id)

@@ -1,16 +1,21 @@
 """One incident, from its first report until its bundle is final. The coordinator's lock guards all of it."""
 
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from lastgood import quarantine_file
 from lastgood.bundle.manifest import Bundle
 from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport
+from lastgood.records.conclusions import ReplayResult
+from lastgood.records.drops import Suspects
 from lastgood.records.gpus import Telemetry
-from lastgood.records.incidents import Hardware, Incident
+from lastgood.records.incidents import Hardware, Incident, ReplaySummary, Restarts
 from lastgood.records.kinds import Claim, Family, Verdict
 from lastgood_daemon.incidents import builder, replays
 from lastgood_daemon.incidents.assessment import Assessment, Circumstances
-from lastgood_daemon.incidents.replays import Replays
+from lastgood_daemon.incidents.replays import Replay, Replays
 from lastgood_daemon.incidents.stages import Stage
 
 
@@ -35,6 +40,13 @@ class Publication:
     problem: str = ""
 
 
+class Recurrence(NamedTuple):
+    """The same fault in a later attempt of the job."""
+
+    time: float
+    samples: set[int]  # of the batches that it may have failed on
+
+
 @dataclass(eq=False)
 class Case:
     id: str
@@ -47,6 +59,11 @@ class Case:
     non_finite: list[NonFiniteReport] = field(default_factory=list)
     takes_endings: bool = False
     repeats: int = 0  # of a dropped step
+    suspects: list[Suspects] = field(default_factory=list)  # behind those repeats
+    recurrences: list[Recurrence] = field(default_factory=list)
+    is_recurrence: bool = False  # so it is counted in an earlier attempt's case
+    closed: float | None = None  # Unix time
+    early_report: str = ""  # for the log of the job, which still runs
     assessment: Assessment | None = None
     awaits_log: bool = False  # an abort or a kill, which may turn out to be another rank's doing or no fault at all
     recovered: bool = False  # from a stall
@@ -66,6 +83,7 @@ class Case:
         """The one place where the stage changes. A move that the stage does not allow is too late, and does nothing."""
         if self.stage.may_become(stage):
             self.stage, self.why_closed = stage, why_closed or self.why_closed
+            self.closed = self.closed or (time.time() if stage is Stage.CLOSED else None)
 
     @property
     def progress(self) -> str:
@@ -122,20 +140,38 @@ class Case:
         has_cause = found and (found.has_shown(Claim.BATCH) or (found.failure and found.failure.operand))
         return not self.may_be_ordinary_bug or bool(has_cause and not self.is_ordinary_bug)
 
+    def _describe_replays(self, summary: ReplaySummary, leader: Replay, result: ReplayResult) -> None:
+        answers = self.replays.early_answers
+        summary.is_early = any(result is answer for _, answer in answers) and not self.is_ordinary_bug
+        summary.tried_ranks = sorted({replay.report.rank for replay, _ in (*answers, *self.replays.finished)})
+        summary.total_seconds = None if self.stage.is_open and not summary.is_early else self.replays.seconds
+        summary.time = self.closed if leader.early_for else summary.time  # the job has written checkpoints since
+
+    def _restarts(self, incident: Incident) -> Restarts:
+        assert self.assessment
+        blamed = {line.sample for line in quarantine_file.blamed(incident, self.id)}
+        comes_again = incident.dataset and all(blamed & each.samples for each in self.recurrences)
+        listed_in = getattr(self.assessment.lead, "quarantine", None) if comes_again else None
+        return Restarts(count=1 + len(self.recurrences), quarantine=listed_in)
+
     def incident(self, local_ranks: list[int]) -> Incident:
         assert self.assessment
         incident, capture = builder.opening(self.id, self.assessment, local_ranks), self.uploads.capture
         if drop := incident.drop:
             outcome = "stopped" if self.takes_endings else drop.outcome
-            incident.drop = replace(drop, outcome=outcome, count=max(1, self.repeats))
+            incident.drop = replace(drop, outcome=outcome, count=max(1, self.repeats), suspects=self.suspects or None)
         if (leader := self.replays.leader) and (not self.stage.is_open or leader[1].verdict == Verdict.REPRODUCED):
             incident = builder.with_replay(incident, leader[1], leader[0].report.rank)
             assert incident.replay
-            incident.replay.tried_ranks = sorted({replay.report.rank for replay, _ in self.replays.finished})
-            incident.replay.total_seconds = None if self.stage.is_open else self.replays.seconds
+            self._describe_replays(incident.replay, *leader)
         elif not self.stage.is_open:
-            incident = builder.without_replay(incident, self.why_closed or self.assessment.reason)
-        hardware = replace(self.hardware, second_gpu=replays.gpu_comparison(self.replays.finished))
+            reason = self.why_closed or self.replays.why_none_early or self.assessment.reason
+            incident = builder.without_replay(incident, reason)
+        elif self.replays.running or self.replays.early:
+            incident.replay = ReplaySummary(reason=self.replays.why_none_early, is_running=bool(self.replays.running))
+        incident.restarts = self._restarts(incident) if self.recurrences else None
+        done = [*self.replays.early_answers, *self.replays.finished]
+        hardware = replace(self.hardware, second_gpu=replays.gpu_comparison(done))
         incident = builder.with_hardware(incident, hardware)
         incident.recovered = self.recovered
         incident = builder.finished(incident, capture.recording if capture else None)

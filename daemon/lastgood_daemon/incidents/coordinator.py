@@ -11,9 +11,10 @@ from lastgood.bundle.manifest import Bundle, new_id
 from lastgood.errors import LastgoodError
 from lastgood.records.captures import JobEnd
 from lastgood.records.kinds import Verdict
+from lastgood.relay.messages import wire_text
 from lastgood.system.text import job_label
 from lastgood_daemon.gpu.watch import GpuWatch
-from lastgood_daemon.incidents import assessment
+from lastgood_daemon.incidents import assessment, early, restarts
 from lastgood_daemon.incidents.announcements import Announcements
 from lastgood_daemon.incidents.attempt import GONE_AFTER_SECONDS, Attempt
 from lastgood_daemon.incidents.case import Case, Publication, Uploads
@@ -29,6 +30,7 @@ from lastgood_protos import v1
 MAX_RANKS = 1024
 FORGET_AFTER_SECONDS = 300.0
 _MAX_WAITING_CASES = 3  # per job: a crash loop must not pile up relays
+_LOG_WIDTH = 120
 _MAX_UPLOADS = 64  # per case
 
 log = logging.getLogger(__name__)
@@ -48,6 +50,7 @@ class Coordinator:
         self.attempts: dict[tuple[str, str], Attempt] = {}
         self.announcements = Announcements()
         self._store, self._publisher = store, Publisher(store, gpus, self.announcements)
+        self._gpus = gpus
         self._attempt_of: dict[Rank, Attempt] = {}
         self._wake = threading.Event()
         self._stopping = False
@@ -132,6 +135,13 @@ class Coordinator:
     def _attempts(self, owner: str, run: str | None) -> list[Attempt]:
         return [one for one in self.attempts.values() if one.owner == owner and (run is None or run in one.runs)]
 
+    def _job_of(self, attempt: Attempt) -> list[Attempt]:
+        """All attempts of that one's job."""
+        if attempt.run or not attempt.ranks:
+            return self._attempts(attempt.owner, attempt.run)
+        alike = (each for each in self._attempts(attempt.owner, "") if each.ranks)
+        return [each for each in alike if each.launch == attempt.launch]
+
     def _cases(self, owner: str, run: str | None = None) -> list[Case]:
         return [case for attempt in self._attempts(owner, run) for case in attempt.cases]
 
@@ -150,6 +160,8 @@ class Coordinator:
             for attempt in attempts:
                 attempt.note_end(run, dataclasses.replace(end, restarted=attempt.restart < last), now)
                 attempt.update(now)
+                for case in attempt.cases:  # now, since the first attempt's may be closed at its next turn
+                    restarts.join(case, attempt, attempts)
             lead = assessment.Circumstances(job=job_label(job), host=host[:100], time=time.time())
             is_unexplained = not self._cases(owner, run) and all(attempt.end for attempt in attempts)
             if is_unexplained and (found := assessment.assess_log(lead, end)):
@@ -228,12 +240,16 @@ class Coordinator:
 
     def _tick_case(self, attempt: Attempt, case: Case, job_gpus: list[str], now: float) -> None:
         weighed = self._publisher.weigh_hardware(case, job_gpus, now)
+        gpu_use = early.GpuUse.of(self._gpus.states())
         with self.lock:
             case.hardware, case.doubted_gpus = weighed
+            restarts.join(case, attempt, job := self._job_of(attempt))
+            early.advance(case, attempt, job, gpu_use, now)
             self._advance(attempt, case, now)
             ranks, capture = [rank.identity.rank for rank in attempt.ranks], case.uploads.capture
             incident = None if case.stage.is_dismissed else case.incident(ranks)
-            if incident and incident.verdict == Verdict.REPRODUCED and case.is_certain and case.replays.running:
+            is_telling = case.is_certain and case.stage is Stage.REPLAYING and case.replays.running
+            if incident and incident.verdict == Verdict.REPRODUCED and is_telling:
                 case.headline = text.headline(incident)
             parts = BundleParts(
                 capture, case.uploads.attachments.get(capture.id) if capture else None, dict(case.statistics)
@@ -248,6 +264,8 @@ class Coordinator:
         before, publication = case.publication, self._publisher.publish(case, incident, parts, now)
         with self.lock:
             case.publication = publication
+            if incident.is_answered and not (incident.final or case.early_report or publication.problem):
+                case.early_report = wire_text(text.render(incident, [], _LOG_WIDTH).removeprefix("lastgood: "))
         if publication.version != before.version:
             self._remove_twins(attempt, case)
         if incident.final and not publication.problem:

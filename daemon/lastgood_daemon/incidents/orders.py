@@ -25,6 +25,8 @@ def orders_for(attempt: Attempt, rank: Rank) -> Any:
             orders.incident_ids[fault_id] = case.id
             if case.lacks_capture and case.wanted_capture == fault_id:
                 orders.upload.append(fault_id)
+            if case.early_report and (leader := case.replays.leader) and leader[0].report.id == fault_id:
+                orders.early_reports[case.id] = case.early_report
             if (running := case.replays.running) and running.replay.report.id == fault_id:
                 orders.replay.CopyFrom(running.order)
     return orders

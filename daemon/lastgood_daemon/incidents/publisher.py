@@ -67,7 +67,10 @@ class Publisher:
 
     def _announce(self, case: Case, incident: Incident) -> bool:
         state = case.publication
-        if is_due := not (incident.is_survived or case.awaits_log or (case.may_be_ordinary_bug and not state.retry_at)):
+        is_unconfirmed = case.may_be_ordinary_bug and not (state.retry_at or incident.is_answered)
+        if incident.is_answered:
+            self._announcements.note_finding(incident)
+        if is_due := not (incident.is_survived or case.awaits_log or is_unconfirmed):
             self._announcements.announce(incident, is_new=not state.is_announced, archive=case.archive)
         return is_due
 

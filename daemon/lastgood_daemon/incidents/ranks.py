@@ -1,5 +1,6 @@
 """What the daemon knows of each rank, from its relay's stream."""
 
+import math
 import statistics
 import time
 from collections import Counter, deque
@@ -8,6 +9,7 @@ from typing import Any
 from lastgood.bundle.manifest import ID_PATTERN
 from lastgood.errors import LastgoodError
 from lastgood.records.captures import EndingReport, FaultReport
+from lastgood.records.drops import Suspects
 from lastgood.records.faults import StepValues, judge
 from lastgood.records.status import FailedAssert, LatestFigures
 from lastgood.system import documents
@@ -17,7 +19,7 @@ from lastgood_protos import v1
 RECENT_STEPS = 256
 ASSERT_KINDS = ("check", "limit")
 _MAX_FAULTS = 32
-_MAX_FIELDS = 64
+_MAX_FIELDS, _MAX_SUSPECTS = 64, 8
 _MAX_STEP_BYTES = 8 << 10
 _MAX_REPORT_BYTES = 1 << 20
 _SLOW_WINDOW = 30
@@ -58,7 +60,8 @@ class Rank:
         self.non_finite_steps = self.non_finite_inputs = 0
         self.assert_counts: Counter[str] = Counter()
         self.drops: Counter[str] = Counter()  # by their keys
-        self.hook_seconds = 0.0
+        self.suspects: dict[str, list[Suspects]] = {}  # as of the newest drop with that key
+        self.hook_seconds = self.most_memory = 0.0
         self.own_seconds: deque[tuple[float, float]] = deque(maxlen=_SLOW_WINDOW)
         self.asserts: deque[FailedAssert] = deque(maxlen=20)
         self.reports: dict[str, FaultReport] = {}
@@ -83,6 +86,7 @@ class Rank:
             if report.state.ByteSize() > _MAX_REPORT_BYTES:
                 raise LastgoodError("a rank's state is over the limit of 1 MiB")
             self.state = _own_copy(report.state)
+            self.most_memory = max(self.most_memory, self.state.memory_bytes)
         for step in report.steps:
             self._add_step(step)
         for event in report.asserts:
@@ -90,6 +94,8 @@ class Rank:
                 self._add_assert(event)
             elif event.number > self._last_assert and event.kind == "drop":
                 self._add_drop(event)
+            elif event.number > self._last_assert and event.kind == "suspects":
+                self._add_suspects(event)
         for fault in report.faults:
             if fault.id not in self.reports and len(self.reports) < _MAX_FAULTS:
                 parsed = _parse_report(fault.report_json)
@@ -120,7 +126,13 @@ class Rank:
         self._last_assert, self.latest.drop_time = event.number, event.time
         if (key := event.field[:100]) in self.drops or len(self.drops) < _MAX_FIELDS:
             self.drops[key] += 1
+            self.suspects[key] = []
         self.asserts.append(FailedAssert(event.kind, event.step, event.time, event.message[:500], "", [], []))
+
+    def _add_suspects(self, event: Any) -> None:
+        self._last_assert, known = event.number, self.suspects.get(event.field[:100])
+        if known is not None and len(known) < _MAX_SUSPECTS and event.values and 0 < event.values[0] < math.inf:
+            known.append(Suspects(indices=event.samples[:64], names=event.message[:500], count=int(event.values[0])))
 
     def count_drops(self, of: str) -> int:
         return sum(count for key, count in self.drops.items() if key.startswith(of))

@@ -24,7 +24,7 @@ class Replay:
     rerun: bool = False
     second_gpu: bool = False
     diagnose: bool = True
-    is_beside_job: bool = False
+    early_for: Family | None = None  # if it runs beside its job: the fault, as it was known then
 
     @property
     def key(self) -> tuple[str, str | None, bool]:
@@ -65,6 +65,10 @@ def gpu_comparison(done: Done) -> GpuComparison | None:
     return None
 
 
+def _has_found_all(result: ReplayResult) -> bool:
+    return result.verdict == Verdict.REPRODUCED and result.diagnosis is not None and result.diagnosis.is_complete
+
+
 class Running(NamedTuple):
     replay: Replay
     rank: Rank
@@ -77,6 +81,7 @@ class Replays:
     """One incident's replays, of which at most one runs."""
 
     finished: Done = field(default_factory=list)
+    early: Done = field(default_factory=list)  # those that ran beside the job
     running: Running | None = None
     interim: ReplayResult | None = None  # the running replay's verdict, before its trials
     progress: str = ""
@@ -84,11 +89,36 @@ class Replays:
 
     @property
     def leader(self) -> tuple[Replay, ReplayResult] | None:
-        if self.running and self.interim and self.interim.verdict == Verdict.REPRODUCED:
-            return best([*self.finished, (self.running.replay, self.interim)])
-        return best(self.finished)
+        interim = [(self.running.replay, self.interim)] if self.running and self.interim else []
+        return best(
+            [*self.finished, *(pair for pair in (*interim, *self.early) if pair[1].verdict == Verdict.REPRODUCED)]
+        )
 
-    def start(self, replay: Replay, rank: Rank, family: Family) -> None:
+    @property
+    def early_answers(self) -> Done:
+        """The early replays that leave nothing for a later one to find."""
+        return [pair for pair in self.early if _has_found_all(pair[1])]
+
+    @property
+    def has_reproduced_early(self) -> bool:
+        return any(result.verdict == Verdict.REPRODUCED for _, result in self.early)
+
+    @property
+    def why_none_early(self) -> str | None:
+        """What came of the last early replay, if it has shown nothing."""
+        if self.running or not self.early:
+            return None
+        result = self.early[-1][1]
+        where = f"on {'a spare GPU' if result.device == 'cuda' else 'the CPU'}"
+        return f"a replay beside the job, {where}, showed nothing: {result.reason}" if result.device else result.reason
+
+    def keep_early_for(self, *families: Family) -> None:
+        """Forgets the early replays that looked for another kind of fault."""
+        if self.running and self.running.replay.early_for not in families:
+            self.stop(None)
+        self.early = [pair for pair in self.early if pair[0].early_for in families]
+
+    def start(self, replay: Replay, rank: Rank, family: Family, incident_id: str) -> None:
         order = v1.ReplayOrder(
             order_id=os.urandom(8).hex(),
             fault_id=replay.report.id,
@@ -96,7 +126,9 @@ class Replays:
             gpu_uuid=replay.gpu,
             rerun=replay.rerun,
             diagnose=replay.diagnose,
-            beside_job=replay.is_beside_job,
+            beside_job=replay.early_for is not None,
+            rank_bytes=rank.most_memory,
+            incident_id=incident_id,
         )
         self.running, self.progress = Running(replay, rank, order, time.monotonic()), "replaying"
 
@@ -123,8 +155,10 @@ class Replays:
             elif reason:
                 result.diagnosis = result.diagnosis or Diagnosis()
                 result.diagnosis.unknown.append(f"the rest: {reason}")
-            self.finished.append((self.running.replay, result))
-            self.seconds += time.monotonic() - self.running.since
+            replay = self.running.replay
+            (self.early if replay.early_for else self.finished).append((replay, result))
+            if not replay.early_for or _has_found_all(result):
+                self.seconds += time.monotonic() - self.running.since
         self.running = self.interim = None
 
 

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from lastgood.bundle import saved_state
+from lastgood.faults.suspects import describe_suspects
 from lastgood.records.captures import ErrorReport, UnusedParameters
 from lastgood.records.conclusions import (
     Diagnosis,
@@ -17,7 +18,7 @@ from lastgood.records.conclusions import (
     ValueSummary,
 )
 from lastgood.records.drops import Drop
-from lastgood.records.incidents import Incident, ReplaySummary
+from lastgood.records.incidents import Incident, ReplaySummary, Restarts
 from lastgood.records.kinds import CameFrom, Claim, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
 from lastgood.records.places import Site
 from lastgood.system.text import plural, printable, some
@@ -50,7 +51,7 @@ def headline(incident: Incident) -> str:
     replay = incident.replay or ReplaySummary()
     where = f"on {'one GPU' if replay.device == 'cuda' else 'the CPU'}"
     outcome = {
-        Verdict.PENDING: "The replay waits for the job to end.",
+        Verdict.PENDING: "A replay is running." if replay.is_running else "The replay waits for the job to end.",
         Verdict.REPRODUCED: f"Reproduced {where}.",
         Verdict.NOT_REPRODUCED: "Not reproduced.",
         Verdict.DIFFERENT_FAILURE: "The replay failed in another way.",
@@ -183,6 +184,14 @@ def _drop(drop: Drop, error: ErrorReport | None) -> Row:
     return "dropped", f"the update of {steps}: {cause}"
 
 
+def _restarts(restarts: Restarts) -> str:
+    count = f"this fault has ended {restarts.count} attempts of the job"
+    if restarts.quarantine is None:
+        return count
+    way_past = f"LASTGOOD_QUARANTINE={shlex.quote(restarts.quarantine)}"
+    return f"{count}. A restart cannot help, since the same sample comes again. Start the job with {way_past}"
+
+
 def _unused(unused: UnusedParameters, rank: int | None) -> str:
     names = ", ".join(unused.names[:_NAMES_SHOWN])
     rest = len(unused.names) - _NAMES_SHOWN
@@ -209,6 +218,8 @@ def rows(incident: Incident) -> Iterator[Row]:
         has_loader = not incident.batch or incident.batch.kind == SourceKind.LOADER
         yield from _first_non_finite(incident.first_non_finite, incident.made_by is not None, has_loader)
     yield from _samples(incident.samples)
+    for suspects in incident.drop.suspects or () if incident.drop and not incident.samples else ():
+        yield "suspect", f"{describe_suspects(suspects)}. No replay has tested that"
     if incident.made_by:
         yield "made by", _made_by(incident.made_by)
     if incident.origin != Origin.UNKNOWN:
@@ -226,6 +237,8 @@ def rows(incident: Incident) -> Iterator[Row]:
             frames = [line.strip() for line in stack.splitlines() if not line.startswith("Stack")]
             yield f"rank {rank}", frames[0] if frames else "no stack"
     yield from (("advice", text) for text in incident.advice)
+    if incident.restarts:
+        yield "restarts", _restarts(incident.restarts)
     if replay.reason and not is_reproduced:
         tried = f" (ranks tried: {words.ranges(replay.tried_ranks)})" if len(replay.tried_ranks) > 1 else ""
         yield "replay", replay.reason + tried

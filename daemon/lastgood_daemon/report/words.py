@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lastgood.records.conclusions import Sample, ValueSummary
+from lastgood.records.conclusions import ValueSummary
 from lastgood.records.places import Place
 from lastgood.settings import NETWORK_RISK
 from lastgood.system.text import plural, some
@@ -45,11 +45,6 @@ def at(found: Place | None) -> str:
 def at_and_inside(found: Place | None) -> str:
     """The user's line with the library's, since the user's may only be the one that starts the training."""
     return at(found) + (f" (in {found.inner})" if found and found.file and found.inner else "")
-
-
-def name_of(sample: Sample) -> str | None:
-    """The dataset's name for it, or else the strings that its batch carries."""
-    return sample.name or ", ".join(value for value in sample.fields.values() if isinstance(value, str)) or None
 
 
 def values_of(summary: ValueSummary) -> str:

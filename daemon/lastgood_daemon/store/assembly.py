@@ -14,7 +14,6 @@ from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Origin
 from lastgood.records.recording import Recording
 from lastgood.records.steps import StepHistory, StepStatistics
-from lastgood_daemon.report import words
 from lastgood_daemon.report.trend import trend
 
 log = logging.getLogger(__name__)
@@ -59,17 +58,6 @@ def _add_capture(writer: BundleWriter, capture: Bundle, failing_step: int | None
     return recording
 
 
-def blamed(incident: Incident) -> list[quarantine_file.ListedSample]:
-    """The samples for a quarantine file. One that failed once, for no known reason, stays in."""
-    note = f"incident {incident.id}"
-    samples = [sample for sample in incident.samples if sample.fails_again is not False or incident.made_by]
-    return [
-        quarantine_file.ListedSample(sample.index, ": ".join(filter(None, (words.name_of(sample), note))), sample.mark)
-        for sample in samples
-        if sample.index is not None
-    ]
-
-
 def _steps(serialised: list[bytes]) -> list[StepStatistics]:
     from lastgood.relay.messages import step_statistics  # only now: reading a store needs no protobuf
     from lastgood_protos import v1
@@ -91,9 +79,9 @@ def assemble(target: Path, incident: Incident, parts: BundleParts) -> Bundle:
             writer.add_document("gpu.json", parts.telemetry)
         if parts.output:
             writer.add("output.log", [parts.output.encode(errors="replace")])
-        if incident.dataset and (lines := blamed(incident)):
+        if incident.dataset and (lines := quarantine_file.blamed(incident, incident.id)):
             writer.add("quarantine.txt", [quarantine_file.entry(incident.dataset, lines).encode()])
-        if incident.final:
+        if incident.is_answered:
             _add_page(writer, incident, recording)
         return writer.commit(target, incident, recording)
 

@@ -34,7 +34,7 @@ class Parcel:
     host: str = field(default_factory=socket.gethostname)
     queued: float = field(default_factory=time.time)
     daemon: str | None = None  # the one that holds the bundle, unless this state folder does
-    final: bool = False
+    final: bool = False  # its message need not wait for anything
     due: float = 0  # when a message that is not final stops waiting for the job to end
     withdrawn: bool = False
 
@@ -84,12 +84,12 @@ def outboxes(settings: Settings) -> list[Outbox]:
 def is_worth_a_message(incident: Incident) -> bool:
     """Whether to post it. Until it is final, a death may turn out a victim's, and an exception an ordinary bug."""
     on_host = incident.family == Family.INDEX_RANGE and incident.error and not incident.error.on_device
-    is_certain = incident.final or incident.drop or not (on_host or incident.family in _UNCONFIRMED)
+    is_certain = incident.is_answered or incident.drop or not (on_host or incident.family in _UNCONFIRMED)
     return bool(is_certain) and incident.role != Role.VICTIM and not incident.recovered
 
 
 def post(boxes: list[Outbox], owner: str, incident: Incident, daemon: str | None = None) -> None:
-    parcel = Parcel(id=incident.id, owner=owner, daemon=daemon, final=incident.final)
+    parcel = Parcel(id=incident.id, owner=owner, daemon=daemon, final=incident.is_answered)
     parcel.due = (incident.time or 0) + _PATIENCE_SECONDS
     for box in boxes:
         if box.kind == "archive" or is_worth_a_message(incident):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import shlex
 import socket
 import threading
 import time
@@ -23,7 +24,6 @@ from lastgood_daemon.incidents import orphans
 from lastgood_daemon.readers.local import LocalReader
 from lastgood_daemon.readers.remote import RemoteReader
 from lastgood_daemon.report import text
-from lastgood_daemon.store.assembly import blamed
 from lastgood_protos import v1
 
 _SILENCE_SECONDS = 15
@@ -131,7 +131,7 @@ def deliver_orphans(settings: Settings, daemon: RemoteReader | None, post: Post,
 
 def quarantine(incidents: list[Incident], settings: Settings) -> None:
     for incident in incidents:
-        if incident.dataset and (lines := blamed(incident)):
+        if incident.dataset and (lines := quarantine_file.blamed(incident, incident.id)):
             path = settings.quarantine or state.quarantine(settings.state_dir, str(incident.job))
             quarantine_file.add(path, incident.dataset, lines)
 
@@ -140,10 +140,14 @@ def print_headline(headline: str) -> None:
     terminal.write("\n".join(text.head(headline, terminal.screen_size()[0])) + "\n")
 
 
-def print_report(incidents: list[Incident], daemon: str | None, archive: str | None, ends_in_newline: bool) -> None:
+def print_report(
+    incidents: list[Incident], daemon: str | None, archive: str | None, own_command: str, ends_in_newline: bool
+) -> None:
     lines = [] if ends_in_newline else [""]
     lines += [f"lastgood: earlier, {text.headline(other)} See {other.id}." for other in incidents[-6:-1]]
     width, height = terminal.screen_size()
     elsewhere = [("archive", urls.pull_command(incidents[-1].id, archive))] if archive else []
+    if (restarts := incidents[-1].restarts) and restarts.quarantine:
+        elsewhere.append(("past it", f"LASTGOOD_QUARANTINE={shlex.quote(restarts.quarantine)} {own_command}"))
     lines.append(text.render(incidents[-1], [*elsewhere, text.next_step(incidents[-1], daemon)], width, height or 24))
     terminal.complete("\n".join(lines) + "\n")

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from lastgood.records.spool import EarlyReports
 from lastgood.settings import Settings
 from lastgood.spool import cleanup, layout
 from lastgood.spool.relay_process import FrozenWatch, start_relay
@@ -27,6 +28,11 @@ class Relays:
     def warnings(self) -> list[str]:
         paths = (spool / layout.RELAY_WARNING for spool in layout.existing(self._settings, self._run))
         return [warning["message"] for warning in map(documents.read_if_there, paths) if "message" in warning]
+
+    def early_reports(self) -> dict[str, str]:
+        paths = (spool / layout.EARLY_REPORTS for spool in layout.existing(self._settings, self._run))
+        loaded = filter(None, (documents.load(EarlyReports, path) for path in paths))
+        return {name: report for each in loaded for name, report in each.by_incident.items()}
 
     def revive(self) -> list[Path]:
         """Restarts relays that died with their ranks, whose evidence still lies in the spool."""

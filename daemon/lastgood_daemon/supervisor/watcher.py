@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import shlex
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,12 +20,13 @@ from lastgood.records.incidents import Incident
 from lastgood.redaction.redactor import Redactor
 from lastgood.settings import Settings
 from lastgood.spool import cleanup
+from lastgood.system.text import printable
 from lastgood_daemon.server.dispatch import GRACE_SECONDS
 from lastgood_daemon.supervisor.embedded_daemon import EmbeddedDaemon
 from lastgood_daemon.supervisor.job import CANCELLING, Job
 from lastgood_daemon.supervisor.relays import Relays
 from lastgood_daemon.supervisor.sending import Sending, write_termination_log
-from lastgood_daemon.terminal import ProgressLine, say
+from lastgood_daemon.terminal import ProgressLine, say, write
 
 if TYPE_CHECKING:
     from lastgood_daemon.readers.remote import RemoteReader
@@ -100,6 +103,15 @@ class Watcher:
                 self._relays.note_cancelled()
             for message in self._relays.warnings():
                 self.warn("daemon" if message.startswith("no daemon") else "lost", message)
+            if not self._sending.has_job_ended:
+                self._print_early_reports()
+
+    def _print_early_reports(self) -> None:
+        for name, report in self._relays.early_reports().items():
+            if name not in self._warned:
+                self._warned.add(name)
+                lines = "".join(f"{printable(line)}\n" for line in report.splitlines())
+                write("\n" * (not self._job.ends_in_newline) + f"lastgood: {lines}")
 
     def _pass_on_daemons_warnings(self) -> None:
         for message in self._daemon.warnings():
@@ -171,7 +183,8 @@ class Watcher:
             with self._fail_open():
                 write_termination_log(incidents[-1], self._settings)
             standing = self._address if ids is not None and self._settings.daemon else None
-            job_end.print_report(incidents, standing, self._settings.archive, job.ends_in_newline)
+            own_command = shlex.join(["lastgood", *redactor.command(sys.argv[1:])])
+            job_end.print_report(incidents, standing, self._settings.archive, own_command, job.ends_in_newline)
 
     def _ranks_outlive(self, job: Job) -> bool:
         """A shell that is signalled, or a launcher that is killed, leaves its ranks behind."""

@@ -100,14 +100,17 @@ class CudaDevice:
         self._numbers: dict[int, tuple[float, torch.Tensor]] = {}
 
     def describe(self) -> recording.Device:
-        properties = self._cuda.get_device_properties(self._device)
-        uuid = getattr(properties, "uuid", None)
+        every = [self._cuda.get_device_properties(index) for index in range(self._cuda.device_count())]  # no contexts
+        uuids = [
+            f"{'MIG' if 'MIG' in each.name else 'GPU'}-{each.uuid}" if hasattr(each, "uuid") else None for each in every
+        ]
         return recording.Device(
             type="cuda",
             index=self._device.index,
-            count=self._cuda.device_count(),
-            name=properties.name,
-            uuid=f"{'MIG' if 'MIG' in properties.name else 'GPU'}-{uuid}" if uuid else None,
+            count=len(every),
+            name=every[self._device.index].name,
+            uuid=uuids.pop(self._device.index),
+            others=list(filter(None, uuids)) or None,
         )
 
     def holds(self, tensor: torch.Tensor) -> bool:

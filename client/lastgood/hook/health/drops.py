@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from lastgood.guards import causes
 from lastgood.records.captures import ErrorReport
 from lastgood.records.drops import Drop
 from lastgood.records.kinds import NonFinite
@@ -25,10 +24,10 @@ class Drops:
         self._explained = self._kept = -1  # updates
         self._newest: BadStep | None = None
 
-    def leave_to_peer(self, update: int, code: int) -> None:
+    def leave_to_peer(self, update: int, drop: Drop) -> None:
         """Notes that another rank keeps the evidence of this update. Any NaN here came from there."""
         self._explained = update
-        self._keys.add(causes.describe(code).key)
+        self._keys.add(drop.key)
 
     def is_first_in_update(self, step: BadStep) -> bool:
         """The accumulated gradient stays bad through the steps that follow."""

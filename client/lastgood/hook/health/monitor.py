@@ -130,11 +130,11 @@ class HealthMonitor:
             provenance.start_over(went_well=math.isfinite(norm) and values.loss_scale is None)
 
     def _note_drop(self, measures: Measures, what: NonFinite | None, has_backward: bool) -> None:
-        number, drop = measures.number, causes.describe(self._fault)
+        number, drop = measures.number, causes.describe(self._fault, self._gate.healed)
         if self._gate.policy == "stop":
             drop.outcome = "stopped"
         elif not measures.gating.feeds_update:
-            drop.outcome = "evaluation"
+            drop.outcome, drop.healed = "evaluation", 0
             message = f"step {number} went on, but its metrics are off: {drop.cause}, and no update depends on that"
             warn_once("evaluation", message, about=number)
             self._spool.add_notice(Notice(kind="drop", step=number, message=message, field=drop.key))
@@ -165,7 +165,7 @@ class HealthMonitor:
     def update_dropped(self, decision: Decision, update: int) -> None:
         self._is_dropped, self._dropped_update = True, update
         if not decision.is_own:
-            self._drops.leave_to_peer(update, decision.code)
+            self._drops.leave_to_peer(update, causes.describe(decision.code, self._gate.healed))
         if (first_bad := self._window.pinned) and first_bad in self._window.steps:
             self._fault = causes.GRADIENT
             self._note_drop(first_bad, NonFinite.GRADIENT, has_backward=True)

@@ -16,6 +16,7 @@ from lastgood.batches.datasets import length_of
 from lastgood.batches.loaders import Loader
 from lastgood.batches.sources import Pass
 from lastgood.hook.protection.training import Training
+from lastgood.system.text import plural
 from lastgood.system.warnings import warn_once
 
 _CHECKED_EACH_PASS = 256  # of a longer list that has matched before
@@ -53,19 +54,31 @@ class Quarantine:
         self._path, self._training = path, training
         self._sections: quarantine_file.Sections | None = None
         self._of_pass: weakref.WeakKeyDictionary[Pass, _Listing] = weakref.WeakKeyDictionary()
+        self._blamed: dict[int, quarantine_file.Entries] = {}  # while the job ran
+        self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self._shown_before: dict[tuple[str, str], set[int]] = {}
+
+    def add(self, dataset: int, index: int, mark: str) -> None:
+        """Lists a sample for the rest of the run, and of the passes that are open. `dataset` is its digest."""
+        self._blamed.setdefault(dataset, {}).setdefault(index, set()).add(mark)
+        self._shown_before.clear()
+        for pass_ in list(self._passes):
+            if not pass_.is_over and (loader := pass_.loader()):
+                self.apply_to(pass_, loader)
 
     def apply_to(self, pass_: Pass, loader: Loader) -> None:
         dataset = loader.dataset
-        if self._path is None or not loader.has_indices or not (size := length_of(dataset)):
+        self._passes.add(pass_)
+        if not ((self._path or self._blamed) and loader.has_indices and (size := length_of(dataset))):
             return
         if self._sections is None:
-            self._sections = quarantine_file.read(self._path)
+            self._sections = quarantine_file.read(self._path) if self._path else {}
         kind, fingerprint = key = quarantine.identify(dataset)
-        if entries := {index: kept for index, kept in self._sections.get(key, {}).items() if index < size}:
+        listed = self._sections.get(key, {}) | self._blamed.get(quarantine.digest(key), {})
+        if entries := {index: kept for index, kept in listed.items() if index < size}:
             self._of_pass[pass_] = _Listing(key, entries, size, loader.is_batched)
             pass_.edits_indices = True
-        elif stale := [other for other, listed in self._sections.items() if other[0] == kind and listed]:
+        elif stale := [other for other, its in self._sections.items() if other[0] == kind and its]:
             was = f"its list is for {stale[0][1]}, and this one is {fingerprint}"
             message = f"the quarantine is not applied to this {kind}, which has changed or is another split: {was}"
             warn_once("quarantine", message, about=key)
@@ -105,7 +118,7 @@ class Quarantine:
 
 def _tell(key: tuple[str, str], applied: int, others: list[int]) -> None:
     if applied:
-        warn_once("quarantine", f"leaving out {applied} quarantined samples of {key[0]}", about=key)
+        warn_once("quarantine", f"leaving out {plural(applied, 'quarantined sample')} of {key[0]}", (key, applied))
     if others:
         which = f"{len(others)} of its entries for {key[0]}, such as {others[0]}"
         why = "it cannot be shown that they still stand for the listed samples, which may have moved or been mended"

@@ -15,6 +15,8 @@ from lastgood.hook.device import devices
 from lastgood.hook.device.devices import CpuDevice
 from lastgood.hook.device.gradient_norm import gradient_norm
 from lastgood.hook.protection.buffers import SavedBuffers
+from lastgood.hook.protection.healing import Healing
+from lastgood.hook.protection.repeats import Repeats
 from lastgood.records.kinds import Family
 from lastgood.settings import Settings
 from lastgood.steps.models import Models
@@ -27,7 +29,7 @@ _MAX_ACCUMULATED = 1024  # backward passes before the first optimizer step
 class Witness(Protocol):
     def gradients_read(self, norm: Tensor | float | None) -> None: ...
 
-    def dropping(self, decision: Decision) -> None: ...
+    def dropping(self, decision: Decision, times: int) -> None: ...
 
     def stopping(self, decision: Decision, in_a_row: int) -> None: ...
 
@@ -39,9 +41,11 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 class Updates:
     """A round is one step of each optimizer. Once an update is dropped, so is the rest of its round."""
 
-    def __init__(self, settings: Settings, gate: Gate, models: Models, witness: Witness) -> None:
+    def __init__(self, settings: Settings, gate: Gate, models: Models, healing: Healing, witness: Witness) -> None:
         self.buffers = SavedBuffers(models)
+        self.repeats, self._healing = Repeats(), healing
         self.decisions = self.dropped = 0
+        self._new_faults = 0  # of the dropped updates
         self.has_optimizer = self._had_gradients = False
         self.backwards = 0
         self._first_version: int | None = None  # of a weight
@@ -98,11 +102,18 @@ class Updates:
         self.has_optimizer |= optimizer is not None
         if self.decision is None or not set(peers.groups) <= set(self.peers.groups):
             self._gate.note(self._lingering)
-            self.decision = self._gate.decide(0.0 if is_scaled else self._of_gradients(), peers, self._read)
+            has_news = self.dropped > 0 and self._healing.has_news()
+            self.decision = self._gate.decide(0.0 if is_scaled else self._of_gradients(), peers, self._read, has_news)
             self.peers, self._lingering = peers, self.decision.code
+            if self.decision.has_news:
+                self._healing.share(self._whole_job() or Peers())
             self._act_on(self.decision)
             self.decisions += 1
         return bool(self.decision.code)
+
+    def _whole_job(self) -> Peers | None:
+        """The ranks of the newest decision, if those are all that there are."""
+        return self.peers if self.peers.can_be_asked and self.peers.size >= agreement.place_in_job()[1] else None
 
     def _act_on(self, decision: Decision) -> None:
         if not decision.code:
@@ -114,9 +125,11 @@ class Updates:
         if self._is_round_counted:
             return
         self._is_round_counted, self._in_a_row = True, self._in_a_row + 1
-        if (why := self._reason_to_stop(decision)) is None:
-            self.dropped += 1
-            return self._witness.dropping(decision)
+        peers = self._whole_job() if self._settings.on_fault == "skip" else None
+        times = 1 if peers is None else self.repeats.count(decision, peers)
+        if (why := self._reason_to_stop(decision, is_new=times == 1)) is None:
+            self.dropped, self._new_faults = self.dropped + 1, self._new_faults + (times == 1)
+            return self._witness.dropping(decision, times)
         self._witness.stopping(decision, self._in_a_row)
         self._begin_round()  # the script may catch the error and go on
         self._in_a_row = 0
@@ -124,15 +137,16 @@ class Updates:
         message = f"lastgood stopped the run before the update: {drop.cause}{decision.where}{why}"
         raise StoppedAtGateError(message, drop.family if decision.is_own else Family.PEER_LOST)
 
-    def _reason_to_stop(self, decision: Decision) -> str | None:
+    def _reason_to_stop(self, decision: Decision, is_new: bool) -> str | None:
         if self._settings.on_fault == "stop":
             return ""
         if not decision.is_shared:
             return ". It cannot drop the step on all ranks, since not all share this model through DDP or FSDP"
         if self._in_a_row >= MAX_IN_A_ROW:
             return f". The last {MAX_IN_A_ROW} steps have all failed: the model has diverged, or all its data is bad"
-        if self.dropped >= self._settings.skip_budget:
-            return f". It has dropped {self.dropped} steps, which is its --skip-budget"
+        if is_new and self._new_faults >= self._settings.skip_budget:
+            repeats = ", not counting repeats" * (self.dropped > self._new_faults)
+            return f". It has dropped {self._new_faults} steps{repeats}, which is its --skip-budget"
         return None
 
     def before_step(self, optimizer: Optimizer) -> None:

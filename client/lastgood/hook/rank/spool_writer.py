@@ -15,7 +15,7 @@ from lastgood.hook.rank import identity
 from lastgood.hook.rank.ending import EndingWriter
 from lastgood.records.codec import to_json
 from lastgood.records.recording import Device
-from lastgood.records.spool import FrozenReason, Notice, RelayWarning, StartedWith
+from lastgood.records.spool import BlamedSamples, EarlyReports, FrozenReason, Notice, RelayWarning, StartedWith
 from lastgood.settings import Settings
 from lastgood.spool import batch_files, cleanup, layout
 from lastgood.spool.packing import pack
@@ -39,6 +39,7 @@ class SpoolWriter:
         self.identity = identity.describe(cwd, settings.job)
         self._started_with = StartedWith(rank=variables, settings=settings.as_environment())
         self._identity_path = str(self.folder / layout.IDENTITY)
+        self._blamed_path, self._blamed_size = str(self.folder / layout.BLAMED), 0
         self._relay_starts = 0
         self._frozen_watch = FrozenWatch(self.folder)
         try:
@@ -115,6 +116,14 @@ class SpoolWriter:
     def add_notice(self, notice: Notice) -> None:
         self._events.append(pack(to_json(notice)))
 
+    def newly_blamed(self) -> BlamedSamples | None:
+        """All the samples that relays have blamed, if there are more than at the last call."""
+        with contextlib.suppress(OSError):
+            if (size := os.stat(self._blamed_path).st_size) != self._blamed_size:
+                self._blamed_size = size
+                return documents.load(BlamedSamples, self.folder / layout.BLAMED)
+        return None
+
     def freeze(self, reason: FrozenReason, batch_names: Iterable[str]) -> Path:
         """Sets the evidence aside as a spool of its own, which the relay removes once it is sealed."""
         name = f"{layout.FROZEN_PREFIX}{reason.episode}"
@@ -152,3 +161,6 @@ class SpoolWriter:
                 self._start_relay()
         if not self.identity.run and (warning := documents.load(RelayWarning, self.folder / layout.RELAY_WARNING)):
             warn_once("relay", warning.message)
+        early = None if self.identity.run else documents.load(EarlyReports, self.folder / layout.EARLY_REPORTS)
+        for incident_id, report in early.by_incident.items() if early else ():
+            warn_once("report", report, about=incident_id, keeps_lines=True)

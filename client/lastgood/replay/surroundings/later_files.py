@@ -7,8 +7,10 @@ configuration that was saved again is more likely than a checkpoint, which goes 
 import contextlib
 import errno
 import functools
+import math
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from lastgood.isolation.patching import replace_functions
 
 _NO_FILES = ("/proc/", "/sys/", "/dev/")
 _MAX_LISTED = 20
+_WRITTEN = {"open": 0, "os.mkdir": 0, "os.rename": 1, "os.link": 1, "os.symlink": 1}  # the path's place in each event
 
 
 class _Entries:
@@ -74,6 +77,12 @@ class _View:
                 log.write(os.fsencode(path) + b"\n")
         return True
 
+    def note_own_write(self, event: str, args: tuple[Any, ...]) -> None:
+        """An audit hook. Beside a job that still writes, a file's time does not tell whose it is."""
+        path = args[_WRITTEN[event]] if event in _WRITTEN else None
+        if isinstance(path, str | bytes | os.PathLike) and (event != "open" or args[2] & (os.O_WRONLY | os.O_RDWR)):
+            self._made.add(os.path.abspath(os.fsdecode(path)))
+
     def looking_up(self, original: Callable[..., Any], keyword: str = "path") -> Callable[..., Any]:
         @functools.wraps(original)
         def look_up(*args: Any, **kwargs: Any) -> Any:
@@ -115,6 +124,8 @@ _views: list[_View] = []
 def hide(since: float, until: float, shown: list[str], log: Path) -> None:
     """Hides the files written in that span. Each path that is kept from the script is added to `log`."""
     _views.append(view := _View(since, until, shown, log))
+    if until == math.inf:
+        sys.addaudithook(view.note_own_write)
     wrappers: dict[Any, Any] = {os.listdir: view.listing, os.scandir: view.scanning, os.mkdir: view.making}
     lookups = {original: view.looking_up(original) for original in (os.stat, os.lstat)}
     replace_functions(lookups | {original: wrap(original) for original, wrap in wrappers.items()})

@@ -1,0 +1,37 @@
+"""A launcher restarts a job that fails in the same way each time."""
+
+import re
+
+import pytest
+
+from tests.running.jobs import ON_CPU, Running, on
+from tests.support.jobs import launcher
+from tests.support.monitoring import webhook
+from tests.support.scripts import START, summary
+
+pytestmark = pytest.mark.whole_job
+
+
+@pytest.mark.parametrize("machine", [*ON_CPU, on(1, 1)])
+def test_one_bad_label_is_one_incident_with_the_way_past_it(space, machine):
+    with webhook() as hook:
+        how = {"machine": machine, "launch": ["--max-restarts=2"], "flags": ["--notify", hook.url]}
+        job = Running(space, "label=1", "epochs=2", **how)
+        assert job.finish() == 1
+    incident = space.incident()
+    assert (summary(incident), incident["restarts"]["count"]) == (("reproduced", "data", [41]), 3)
+    assert len(hook.received) == 1 and "A restart cannot help" in job.log
+    (path,) = re.findall(r"past it +LASTGOOD_QUARANTINE=(\S+) lastgood run --notify .* -- .*train.py", job.log)
+    space.assert_nothing_left()
+    assert space.lastgood("run", "--", *job.command, env={"LASTGOOD_QUARANTINE": path}).returncode == 0
+
+
+def test_another_sample_in_the_next_attempt_is_another_incident(space):
+    source = """
+labels[(41, 77)[int(os.environ["TORCHELASTIC_RESTART_COUNT"])]] = 3
+for rows, targets in DataLoader(Files(), 8):
+    update(F.cross_entropy(model(rows), targets))
+"""
+    space.lastgood("run", "--", *launcher(1, "--max-restarts=1"), space.write(START + source))
+    found = [space.ask("show", entry["id"]) for entry in space.ask("list")]
+    assert sorted((summary(each)[2], each.get("restarts")) for each in found) == [([41], None), ([77], None)]
