@@ -50,7 +50,7 @@ class Running:
 
     def wait(self, condition, what):
         """A replay gets only the time that the other tests leave."""
-        found = wait_for(lambda: condition() or self.process.poll() is not None, what, 300)
+        found = wait_for(lambda: condition() or self.process.poll() is not None, what, 150)
         assert self.process.poll() is None, self.log
         return found
 

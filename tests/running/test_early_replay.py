@@ -66,8 +66,8 @@ def test_a_script_that_calls_watch_prints_the_report_itself(space):
 
 def test_one_setting_leaves_the_replay_to_the_jobs_end(space):
     job = Running(space, *HELD, flags=["--no-replay-beside-job"])
-    job.wait(lambda: space.ask("list") and (space.cwd / "held").exists(), "the incident")
-    assert "The replay waits for the job to end" in space.lastgood("show", "last").stdout and not job.replays()
+    job.wait(lambda: "The replay waits for the job to end" in space.lastgood("show", "last").stdout, "the incident")
+    assert "replay" not in space.lastgood("show", "last").stdout.split("  next")[0].partition("\n")[2]
     assert job.finish() == 0 and summary(space.incident()) == ("reproduced", "data", [41])
     assert "is_early" not in space.incident()["replay"]
 
@@ -83,6 +83,7 @@ def stuck_beside_the_job(space, **how):
     return job, job.wait(lambda: [each for each in job.replays() if each.name() == "waiting"], "the replay")[0]
 
 
+@pytest.mark.whole_job
 def test_the_replay_has_the_lowest_priorities_and_gives_way_to_the_usual_one(space):
     job, replay = stuck_beside_the_job(space)
     assert (os.sched_getscheduler(replay.pid), replay.nice()) == (os.SCHED_IDLE, 19)
@@ -134,6 +135,7 @@ def memory_group(limit):
 @pytest.mark.whole_job
 def test_a_job_that_has_nearly_all_of_its_memory_survives_its_faults_handling(space):
     with memory_group(1536 << 20) as (enters, kills):
+        space.env["LASTGOOD_REPLAY_MEMORY_LIMIT"] = "1450M"  # for the one after the job, which has its ballast too
         job = Running(space, *HELD, "ballast=1000", machine=Machine(), wrap=enters)
         job.wait(lambda: "no room beside the job" in space.lastgood("show", "last").stdout, "the incident's word")
         waiting = space.incident()

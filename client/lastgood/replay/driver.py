@@ -116,7 +116,7 @@ class Driver:
         return result
 
     def _is_stuck(self, result: ConfirmResult) -> bool:
-        may_go_on = result.ended_by != "cancelled" and not result.problem and self._seconds_left(1) > 0
+        may_go_on = result.ended_by in ("exit", "time") and not result.problem and self._seconds_left(1) > 0
         return not result.started and result.error_step is None and may_go_on
 
     def _confirm_with_fallbacks(self, method: Method, steps: list[int]) -> ConfirmResult:

@@ -2,7 +2,7 @@
 
 import numpy
 import torch
-from common import FAULT, print_result
+from common import FAULT
 from sklearn.model_selection import KFold, cross_validate
 from skorch import NeuralNetClassifier
 
@@ -18,5 +18,11 @@ labels[100] = 3 if FAULT else 0
 net = NeuralNetClassifier(
     Net, criterion=torch.nn.CrossEntropyLoss, max_epochs=2, batch_size=8, train_split=None, verbose=0
 )
-folds = cross_validate(net, features, labels, cv=KFold(3), n_jobs=2, error_score="raise", return_estimator=True)
-print_result(torch.nn.ModuleList(each.module_ for each in folds["estimator"]))
+
+
+def fingerprint(fitted, *_):
+    return sum(weight.double().sum().item() for weight in fitted.module_.parameters())
+
+
+folds = cross_validate(net, features, labels, cv=KFold(3), scoring=fingerprint, n_jobs=2, error_score="raise")
+print("\nresult", *folds["test_score"])

@@ -47,6 +47,8 @@ def _follow_import(
     is_from_python = "__name__" in (globals or ())  # the interpreter's own imports, as for `-m`, have no frame
     if not is_from_python or not frames.is_users((caller := frames.caller()).file):
         return _import(name, globals, locals, fromlist, level)
+    if caller.file == "<string>" and globals["__name__"] != "__main__":  # a library's generated code
+        return _import(name, globals, locals, fromlist, level)
     if _waiting and (level or not _is_library(name)):
         _go_on()
     _importing.append(caller.live)
