@@ -10,13 +10,15 @@ from tests.support.monitoring import webhook
 from tests.support.scripts import START, summary
 
 pytestmark = pytest.mark.whole_job
+# In torchrun's store, a restarted rank may read its dead peer's address.
+OWN_STORE = '"file://" + os.path.abspath(os.environ["TORCHELASTIC_RESTART_COUNT"]), rank=RANK, world_size=WORLD'
 
 
 @pytest.mark.parametrize("machine", [*ON_CPU, on(1, 1)])
 def test_one_bad_label_is_one_incident_with_the_way_past_it(space, machine):
     with webhook() as hook:
         how = {"machine": machine, "launch": ["--max-restarts=2"], "flags": ["--notify", hook.url]}
-        job = Running(space, "label=1", "epochs=2", **how)
+        job = Running(space, "label=1", "epochs=2", edit=('else "gloo")', f'else "gloo", {OWN_STORE})'), **how)
         assert job.finish() == 1
     incident = space.incident()
     assert (summary(incident), incident["restarts"]["count"]) == (("reproduced", "data", [41]), 3)
