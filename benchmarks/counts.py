@@ -57,7 +57,7 @@ def stand_in() -> Any:
         get_rng_state=lambda _: on_host(torch.zeros(16, dtype=torch.uint8)),
         current_stream=lambda _: SimpleNamespace(query=lambda: False),
     )
-    return StandIn(torch.device("cpu"), cuda)
+    return StandIn(torch.device("cpu", 0), cuda)
 
 
 class Counting(TorchDispatchMode):

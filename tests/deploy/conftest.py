@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
 from lastgood_protos import v1
-from tests.daemon.fakes import Node
+from tests.daemon.fakes import Node, error, fails
 from tests.support.nvml import FakeNvml
 
 
@@ -55,7 +55,12 @@ def busy_node(tmp_path_factory):
     folder = tmp_path_factory.mktemp("node")
     with FakeNvml(folder / "nvml").loaded() as nvml, Node(folder, archive=str(folder / "archive")) as node:
         nvml.xid(0, 43)
-        node.failed_job(name="failed", gpus=nvml.uuids)
+        failed = node.job("failed", gpus=nvml.uuids)
+        failed.ranks[0].on_replay = lambda _: fails(
+            diagnosis={"origin": "data", "origin_reason": "a good batch passes"}
+        )
+        failed.die(error("class_target", on_device=True))
+        failed.end()
         for rank in node.job(gpus=nvml.uuids).ranks:
             rank.steps(5, gradient_norm=1.5, learning_rate=0.001, step_seconds=0.2, data_wait_seconds=0.01)
             rank.send(asserts=[v1.Assert(number=1, kind="check", time=time.time(), skipped=1)])

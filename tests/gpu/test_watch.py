@@ -37,7 +37,7 @@ def healths(watch):
 
 
 def test_reads_every_value_of_each_gpu(fake, start):
-    numeric = [name for name in vars(GpuReadings()) if name not in ("throttle_reasons", "recovery_action")]
+    numeric = [name for name in vars(GpuReadings()) if name not in ("throttle_reasons", "recovery_action", "processes")]
     values = {name: number for number, name in enumerate(numeric, 1)}
     values |= {"power": 123.456, "remap_pending": True, "remap_failed": False, "nvlinks_active": 3}
     fake.set(1, throttle_bits=0x01 | 0x04 | 0x40, **values)

@@ -27,8 +27,8 @@ class Runtime:
 
         return SimpleNamespace(cudaHostRegister=note("register"), cudaHostUnregister=note("unregister"))
 
-    def get_device_properties(self, _device):
-        return SimpleNamespace(name=self._name, uuid="6f1c")
+    def get_device_properties(self, index):
+        return SimpleNamespace(name=self._name, uuid=f"6f1c{index}")
 
     def device_count(self):
         return 8
@@ -84,6 +84,8 @@ def test_a_commit_word_is_the_value_given_whatever_came_before():
 @pytest.mark.parametrize(("name", "uuid"), [("H100", "GPU-6f1c"), ("H100 MIG 1g.10gb", "MIG-6f1c")])
 def test_it_names_its_gpu_as_nvml_does(name, uuid):
     device = CudaDevice(torch.device("cuda:3"), Runtime(name=name))
-    assert to_json(device.describe()) == {"type": "cuda", "index": 3, "count": 8, "name": name, "uuid": uuid}
+    others = [f"{uuid}{index}" for index in range(8) if index != 3]
+    expected = {"type": "cuda", "index": 3, "count": 8, "name": name, "uuid": f"{uuid}3", "others": others}
+    assert to_json(device.describe()) == expected
     assert device.rng_state() == bytes(range(16))
     assert not device.holds(torch.zeros(1))

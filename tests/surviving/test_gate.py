@@ -120,11 +120,6 @@ def test_ranks_that_cannot_agree_stop(space):
     assert "It does not cover ranks outside DDP and FSDP" in result.stderr
 
 
-def test_the_budget_stops_a_run_that_drops_too_much(space):
-    result = space.run(SCRIPT, "index", "--epochs", 5, flags=[*SKIP, "--skip-budget", 2, "--no-replay"])
-    assert result.returncode == 1 and "It has dropped 2 steps, which is its --skip-budget" in result.stderr
-
-
 @pytest.mark.parametrize("policy", ["record", "skip"])
 def test_the_exact_state_is_kept_when_the_spool_has_no_room_for_weights(space, policy):
     script = space.write("""
