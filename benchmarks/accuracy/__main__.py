@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.accuracy import grading, jobs, traits
+from benchmarks.accuracy import grading, jobs, memory, traits
 from benchmarks.accuracy.grading import HEADLINE, Grade
 from benchmarks.accuracy.jobs import Job
 from benchmarks.harness import ROOT
 from tests import simulated_gpu
 
-_RIGHT_SHARE = 0.95
+_RIGHT_SHARE, _RIGHT_SHARE_OF_MEMORY = 0.95, 0.9
 
 
 @dataclass
@@ -36,12 +36,15 @@ class Score:
 
 def _score(number: int, job: Job, keep: Path | None) -> Score:
     run = jobs.run(job)
-    if job.traits["fault"] == "none":
+    if job.traits["fault"] in ("none", *memory.HEALTHY):
         score = Score(is_harmed=grading.is_harmed(run, jobs.run(job, watched=False)))
+    elif isinstance(job, memory.MemoryJob):
+        score = Score(memory.grade(job, run))
     elif grading.has_fault(job, run):
         score = Score(grading.grade(job, run))
     else:
         score = Score(is_harmed=grading.is_alarmed(job, run))
+    score.is_harmed |= not isinstance(job, memory.MemoryJob) and "is running out of" in run.errors
     flaws = [f"{name} {grade.value}" for name, grade in score.grades.items() if grade != Grade.RIGHT]
     flaws += ["changed or alarmed"] * score.is_harmed
     print(f"job {number}, {job.traits['fault']}: {', '.join(flaws) or 'all right'}", file=sys.stderr, flush=True)
@@ -52,29 +55,40 @@ def _score(number: int, job: Job, keep: Path | None) -> Score:
     return score
 
 
+def _print_memory(jobs: list[dict[str, Grade]]) -> bool:
+    wrong, right = sum(Grade.WRONG in job.values() for job in jobs), sum(job["cause"] == Grade.RIGHT for job in jobs)
+    warnings = [job["warning"] == Grade.RIGHT for job in jobs if "warning" in job]
+    print(f"| Out of memory: reports with any wrong line | {wrong} of {len(jobs)} | 0 |")
+    print(f"| Out of memory: the cause right | {right} of {len(jobs)} | {_RIGHT_SHARE_OF_MEMORY:.0%} |")
+    print(f"| Leaks warned of with a third of the memory free | {sum(warnings)} of {len(warnings)} | all |")
+    return not wrong and right >= _RIGHT_SHARE_OF_MEMORY * len(jobs) and all(warnings)
+
+
 def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
-    faulty, wanted = [score for score in scores if score.grades], traits.all_pairs()
+    of_memory = [score.grades for score in scores if "cause" in score.grades]
+    faulty, wanted = [score for score in scores if score.grades and "cause" not in score.grades], traits.all_pairs()
     wrong, right = sum(score.is_wrong for score in faulty), sum(score.is_right for score in faulty)
     harmed, met = sum(score.is_harmed for score in scores), set().union(*map(traits.pairs_of, chosen))
+    healthy = sum(not score.grades for score in scores)
     print(f"{len(scores)} jobs, in which {len(met)} of {len(wanted)} pairs of traits meet\n")
     print("| Figure | Measured | Target |\n|---|---|---|")
     print(f"| Reports with any wrong line | {wrong} of {len(faulty)} | 0 |")
     print(f"| Op, line, sample and origin all right | {right} of {len(faulty)} | {_RIGHT_SHARE:.0%} |")
-    print(f"| Healthy jobs and ordinary bugs, changed or alarmed | {harmed} of {len(scores) - len(faulty)} | 0 |")
+    print(f"| Healthy jobs and ordinary bugs, changed or alarmed | {harmed} of {healthy} | 0 |")
+    is_memory_met = _print_memory(of_memory)
     print("\n| Statement | Right | Unknown | Wrong |\n|---|---|---|---|")
     counts = Counter(pair for score in faulty for pair in score.grades.items())
     for name in dict.fromkeys(name for name, _ in counts):
         print(f"| {name} | {' | '.join(str(counts[name, grade]) for grade in Grade)} |")
-    return not wrong and not harmed and right >= _RIGHT_SHARE * len(faulty)
+    return is_memory_met and not wrong and not harmed and right >= _RIGHT_SHARE * len(faulty)
 
 
 def _score_simulated(numbers: list[int], options: argparse.Namespace) -> list[Score]:
     """Runs those jobs in a process that has the simulated GPU."""
     python = str(ROOT / ".venv-cuda/bin/python")
     command = [python, "-m", "tests.simulated_gpu", python, "-m", "benchmarks.accuracy", "--device=simulated", "--json"]
-    command += [
-        f"--{name}={value}" for name in ("seed", "jobs", "parallel", "keep") if (value := getattr(options, name))
-    ]
+    given = {name: getattr(options, name) for name in ("seed", "jobs", "memory_jobs", "parallel", "keep")}
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
     printed = subprocess.run([*command, "--only", *map(str, numbers)], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     scores = json.loads(printed.stdout)
     return [Score({name: Grade(grade) for name, grade in grades.items()}, is_harmed) for grades, is_harmed in scores]
@@ -83,6 +97,7 @@ def _score_simulated(numbers: list[int], options: argparse.Namespace) -> list[Sc
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
+    parser.add_argument("--memory-jobs", type=int, default=40, help="further jobs, which run out of memory")
     parser.add_argument("--seed", type=int, default=9)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
     devices = "mixed runs a quarter of the jobs on the simulated GPU, and the others on the CPU"
@@ -99,9 +114,19 @@ def main() -> int:
     chosen = {number: each for number, each in chosen.items() if not options.only or number in options.only}
     may_be_simulated = [number for number, each in chosen.items() if each["fault"] not in traits.HANGS]
     simulated = may_be_simulated[::-3][: len(chosen) // 4] if options.device == "mixed" else []
+    causes = {}
+    for number, (cause, uses_gpu) in enumerate(memory.choose(options.memory_jobs), options.jobs):
+        if not options.only or number in options.only:
+            causes[number] = cause
+            simulated += [number] * (uses_gpu and options.device == "mixed")
     on_gpu, own = options.device in ("cuda", "simulated"), [number for number in chosen if number not in simulated]
     with ThreadPoolExecutor(options.parallel) as pool:
         planned = {number: Job(chosen[number], 1000 * options.seed + number, on_gpu) for number in own}
+        planned |= {
+            number: memory.MemoryJob({"fault": cause}, 1000 * options.seed + number, on_gpu)
+            for number, cause in causes.items()
+            if number not in simulated and (on_gpu or cause != "fragments")
+        }
         scores = list(pool.map(lambda pair: _score(*pair, options.keep), planned.items()))
     scores += _score_simulated(simulated, options) if simulated else []
     if options.json:

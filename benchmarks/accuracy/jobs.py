@@ -19,7 +19,7 @@ from benchmarks.accuracy.traits import HANGS, Traits
 from benchmarks.harness import LASTGOOD, processes_of, scratch
 
 _HERE = Path(__file__).parent
-_TEMPLATES = jinja2.Environment(
+TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_HERE),
     trim_blocks=True,
     keep_trailing_newline=True,
@@ -45,7 +45,7 @@ class Job:
         self.on_gpu &= fault not in HANGS  # the simulated NCCL cannot time out
         # Two runs of a healthy job are compared, so it takes nothing from the system.
         is_healthy = fault == "none"
-        self.source = _TEMPLATES.get_template("train.py.jinja").render(
+        self.source = TEMPLATES.get_template("train.py.jinja").render(
             self.traits,
             seed=self.seed,
             on_gpu=self.on_gpu,

@@ -287,3 +287,24 @@ tests:
               runbook_url: docs/runbook.md#lastgoodstoreerrors
       - {eval_time: 20m, alertname: LastgoodStoreErrors, exp_alerts: []}
       - {eval_time: 21m, alertname: LastgoodStoreErrors, exp_alerts: *store}
+
+  - name: rising memory warns once for a job's node, bridges a pause in the rise, and ends with the job
+    interval: 1m
+    input_series:
+      - series: lastgood_memory_left_seconds{job_name="j", rank="0", pool="gpu", instance="a:19712"}
+        values: _ 7200 3600 stale
+      - series: lastgood_memory_left_seconds{job_name="j", rank="0", pool="host", instance="a:19712"}
+        values: _ 9000 9000 stale
+      - series: lastgood_rank_running{job_name="j", rank="0", instance="a:19712"}
+        values: 1x5 0x5
+    alert_rule_test:
+      - {eval_time: 0m, alertname: LastgoodMemoryRunningOut, exp_alerts: []}
+      - eval_time: 5m
+        alertname: LastgoodMemoryRunningOut
+        exp_alerts:
+          - exp_labels: {job_name: j, instance: "a:19712", severity: warning}
+            exp_annotations:
+              summary: Job j will run out of memory on a:19712 in about 1h 0m 0s
+              command: lastgood status --job j --daemon a:19711
+              runbook_url: docs/runbook.md#lastgoodmemoryrunningout
+      - {eval_time: 7m, alertname: LastgoodMemoryRunningOut, exp_alerts: []}

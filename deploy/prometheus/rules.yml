@@ -103,6 +103,21 @@ groups:
             lastgood list --job {{ $labels.job_name }} --daemon {{ $labels.daemon }}
           runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodupdatesdropped'
 
+      - alert: LastgoodMemoryRunningOut
+        expr: |
+          min by (job_name, instance) (
+            min_over_time(lastgood_memory_left_seconds[10m])
+            and on (instance, job_name, rank) lastgood_rank_running == 1
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Job {{ $labels.job_name }} will run out of memory on {{ $labels.instance }} in about {{ humanizeDuration $value }}
+          command: >-
+            lastgood status --job {{ $labels.job_name }} --daemon {{ reReplaceAll ":[0-9]+$" "" $labels.instance }}:19711
+          runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodmemoryrunningout'
+
       - alert: LastgoodRankSlow
         expr: lastgood_rank_slow == 1 and lastgood_rank_running == 1
         for: 10m

@@ -22,6 +22,9 @@ def test_the_metrics_match_the_golden_file_and_the_manual(tmp_path):
         figures = {"epoch": 3, "time": 1000, "gradient_norm": 1.5, "learning_rate": 0.01, "hook_seconds": 0.25}
         rank.steps(1, **figures, loss=float("nan"), fields=[v1.FieldStatistics(non_finite=2)])
         rank.steps(4, **figures, step_seconds=0.5, data_wait_seconds=0.125)
+        rank.state.pools.add(name="gpu", used=1024, limit=4096, seconds_left=60)
+        rank.state.pools.add(name="host", used=512, limit=2048)
+        rank.state.pools.add(name="no pool that lastgood knows", used=1, limit=1)
         rank.state.dropped_steps, rank.state.skipped_samples = 7, 2
         rank.send(asserts=[v1.Assert(number=1, kind="limit", time=1001, skipped=2)])
         job.die(error("class_target"))

@@ -62,6 +62,7 @@ def busy_node(tmp_path_factory):
         failed.die(error("class_target", on_device=True))
         failed.end()
         for rank in node.job(gpus=nvml.uuids).ranks:
+            rank.state.pools.add(name="gpu", used=60 << 30, limit=80 << 30, seconds_left=3600)
             rank.steps(5, gradient_norm=1.5, learning_rate=0.001, step_seconds=0.2, data_wait_seconds=0.01)
             rank.send(asserts=[v1.Assert(number=1, kind="check", time=time.time(), skipped=1)])
             rank.send(asserts=[v1.Assert(number=2, kind="drop", time=time.time(), field="update: a cause")])

@@ -1,6 +1,5 @@
 """A fault is explained while its job still runs, and the job comes first."""
 
-import contextlib
 import os
 import sys
 from pathlib import Path
@@ -8,8 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lastgood.system import processes
+from lastgood.system import memory
 from tests.running.jobs import EVERYWHERE, Machine, Running, on
+from tests.support.cgroups import memory_group
 from tests.support.jobs import launcher, line_of, wait_for
 from tests.support.monitoring import webhook
 from tests.support.scripts import summary
@@ -88,14 +88,15 @@ def test_the_replay_has_the_lowest_priorities_and_gives_way_to_the_usual_one(spa
     job, replay = stuck_beside_the_job(space)
     assert (os.sched_getscheduler(replay.pid), replay.nice()) == (os.SCHED_IDLE, 19)
     assert Path(f"/proc/{replay.pid}/oom_score_adj").read_text() == "1000\n"
-    assert replay.rlimit(psutil.RLIMIT_DATA)[0] < processes.memory_limit()
+    assert replay.rlimit(psutil.RLIMIT_DATA)[0] < memory.memory_limit()
     assert "A replay is running" in space.lastgood("show", "last").stdout
     assert job.finish() == 0 and summary(space.incident()) == ("reproduced", "data", [41])
 
 
 @pytest.mark.parametrize("machine", [on(1, 2)])
 def test_a_spare_gpu_is_given_up_to_another_process(space, machine):
-    job, _ = stuck_beside_the_job(space, machine=machine)
+    job, replay = stuck_beside_the_job(space, machine=machine)
+    Path(space.env["SIMULATED_GPU_MACHINE"], "gpu1", f"process.{replay.pid}").write_text("1")  # it cannot write there
     space.start(sys.executable, "-c", "import time, torch; kept = torch.ones(1, device='cuda:1'); time.sleep(300)")
     job.wait(lambda: "another process started on its GPU" in space.lastgood("show", "last").stdout, "its end")
     assert job.finish() == 0 and space.incident()["replay"]["gpu"] == job.nvml.uuids[0]
@@ -109,27 +110,6 @@ def test_a_fault_that_the_cpu_does_not_show_is_still_replayed_on_the_gpu(space, 
     assert "The replay waits for the job to end" in shown and space.incident()["verdict"] == "pending"
     assert job.finish() == 0
     assert (summary(space.incident()), space.incident()["replay"]["device"]) == (("reproduced", "data", [41]), "cuda")
-
-
-@contextlib.contextmanager
-def memory_group(limit):
-    """A cgroup inside this process's own. Yields a command's prefix that enters it, and a count of its kills."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    is_old = "memory" in groups
-    own = f"/sys/fs/cgroup/memory{groups['memory']}" if is_old else f"/sys/fs/cgroup{groups['']}"
-    folder = Path(own, f"lastgood-test-{os.getpid()}")
-    try:
-        try:
-            folder.mkdir()
-            (folder / ("memory.limit_in_bytes" if is_old else "memory.max")).write_text(str(limit))
-        except OSError:
-            pytest.skip("needs a cgroup of its own")
-        events = folder / ("memory.oom_control" if is_old else "memory.events")
-        enters = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', folder / "cgroup.procs"]
-        yield enters, lambda: int(dict(map(str.split, events.read_text().splitlines()))["oom_kill"])
-    finally:
-        with contextlib.suppress(OSError):
-            folder.rmdir()
 
 
 @pytest.mark.whole_job

@@ -49,8 +49,8 @@ def rebuild(value: Any, replace: Callable[[str, Any], Any], path: str = ROOT, de
     return clone
 
 
-def part_at(batch: Any, wanted: str) -> Any:
-    value, path = batch, ROOT
+def part_at(batch: Any, wanted: str, root: str = ROOT) -> Any:
+    value, path = batch, root
     while path != wanted:
         inside = [(at, item) for _, at, item in children(value, path) if f"{wanted}.".startswith((f"{at}.", f"{at}["))]
         if not inside:
@@ -109,3 +109,23 @@ def cut(batch: Any, size: int, kept: slice) -> Any:
         return part[kept] if _holds_samples(part, path, size) else KEEP
 
     return rebuild(batch, replace)
+
+
+def resized(output: Any, made_from: Any, wanted_for: Any) -> Any:
+    """An output as long as it would be for other inputs, whose labels the script compares it with.
+
+    A side that has its input's length is cut, or filled up with its last entry.
+    """
+    pairs = zip(tensors_in(made_from), tensors_in(wanted_for), strict=False)
+    sides = (side for had, wants in pairs for side in enumerate(zip(had.shape, wants.shape, strict=False)))
+    lengths = {(side, had): wanted for side, (had, wanted) in sides if side and 0 < had != wanted}
+
+    def resize(_path: str, part: Any) -> Any:
+        if not isinstance(part, torch.Tensor):
+            return KEEP
+        for side, had in enumerate(part.shape):
+            if (wanted := lengths.get((side, had))) is not None:
+                part = part.index_select(side, torch.arange(wanted, device=part.device).clamp(max=had - 1))
+        return part
+
+    return rebuild(output, resize) if lengths else output

@@ -49,6 +49,7 @@ class Pass:
     held: bool = False  # a wrapper that we know fetches ahead, and tells us when it hands a batch over
     earlier_batches: int = 0  # of its source
     endless_epoch: int | None = None  # the pass spans many epochs, of this many batches
+    length: int | None = None  # in batches
     has_indices: bool = True
     loader: Callable[[], Loader | None] = lambda: None
     iterator: "weakref.ref[Any] | None" = None

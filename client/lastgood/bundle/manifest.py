@@ -23,6 +23,7 @@ from lastgood.system.documents import Json
 FORMAT = 1
 MANIFEST = "manifest.json"
 START = "start.json"
+MEMORY_HISTORY = "statistics/memory.json"
 FAILING, LAST_GOOD = "batches/failing", "batches/last_good"
 MAX_FILES = 10_000
 MAX_DEPTH = 100

@@ -110,6 +110,7 @@ HOST_ALLOCATOR = KnownError(
     False,
     (
         "MemoryError:",
+        "Caught MemoryError in",
         "DefaultCPUAllocator: can't allocate memory",
         "DefaultCPUAllocator: not enough memory",
         "std::bad_alloc",

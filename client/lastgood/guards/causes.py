@@ -13,7 +13,7 @@ from lastgood.records.kinds import Family, NonFinite
 Code = Tensor | float  # a tensor while it is on the device
 
 # A later one explains the earlier ones: a bad loss makes bad gradients.
-GRADIENT, LOSS, ERROR, DISTRIBUTION, _FIRST_OP = 1, 2, 3, 4, 5
+GRADIENT, LOSS, ERROR, MEMORY, DISTRIBUTION, _FIRST_OP = range(1, 7)
 IN_COMPILED_CODE = next(op for op in OPS if op.name == "torch.compile")
 
 
@@ -41,6 +41,8 @@ def describe(code: int, healed: int = 0) -> Drop:
 def _drop(code: int) -> Drop:
     if code == ERROR:
         return Drop(family=Family.HOST_ERROR, cause="the model raised an exception")
+    if code == MEMORY:
+        return Drop(family=Family.OUT_OF_MEMORY, cause="the forward pass did not fit in memory")
     if code == DISTRIBUTION:
         return Drop(family=Family.SAMPLING_PROBABILITY, cause="a distribution was given a value that it rejects")
     if code < _FIRST_OP:

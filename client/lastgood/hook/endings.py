@@ -44,7 +44,7 @@ class ErrorPlacer:
     def place(self, described: ErrorReport, error: BaseException) -> None:
         """Fills in whether the error came before its batch's forward pass, and whether data may have caused it."""
         tracker, may_replay = self._tracker, self._may_replay and is_plain(described)
-        is_unbuilt = may_replay and described.in_loader and self._keep_unbuilt()
+        is_unbuilt = (may_replay or bool(described.pool)) and described.in_loader and self._keep_unbuilt()
         is_refused = tracker.binder.pending[-1:] == [self._refused]
         described.before_forward = is_unbuilt or _came_before_forward(described, error, tracker, is_refused)
         described.after_backward = bool(tracker.step and tracker.step.backwards and not described.before_forward)

@@ -36,7 +36,8 @@ from lastgood.hook.recorder import Recorder
 from lastgood.intercept import registry, threads
 from lastgood.intercept.boundary import boundary
 from lastgood.records.captures import ErrorReport
-from lastgood.records.kinds import Family
+from lastgood.records.kinds import Family, Pool
+from lastgood.records.memory import Growth
 from lastgood.settings import Settings
 from lastgood.steps.errors import describe_error
 from lastgood.steps.observer import Inputs, Observer, Step, StepEnd, StepPart
@@ -53,7 +54,7 @@ class Protector(Observer):
         self._settings, self._tracker, self._status = settings, tracker, status
         self._skips, self._training = skips, skips.training
         self._quarantine = Quarantine(settings.quarantine, self._training)
-        self._replacer = Replacer(tracker, skips) if settings.on_fault == "skip" else None
+        self._replacer = Replacer(tracker, skips, self._growth_of) if settings.on_fault == "skip" else None
         self._gate = Gate(Flags(lambda tensor: devices.device_for(tensor) is not None))
         healing = Healing(self._quarantine, status, lambda: tracker.tell(Recorder.newly_blamed))
         self._updates = Updates(settings, self._gate, tracker.models, healing, self)
@@ -74,6 +75,9 @@ class Protector(Observer):
     @property
     def _is_gated(self) -> bool:
         return self._status.policy != "record"
+
+    def _growth_of(self, pool: Pool) -> Growth | None:
+        return self._tracker.tell(Recorder.memory_growth, pool)
 
     def _is_in_step(self) -> bool:
         is_ours = self in boundary.tracker.observers and threads.may_be_watched()
@@ -155,8 +159,8 @@ class Protector(Observer):
         if not (self._replacer and self._reach.can_hold_back):
             return None
         if spare := self._replacer.inputs_after(module, error, is_inside_ddp):
-            self._gate.flags.raise_on_host(causes.ERROR)
             found = describe_error(error)
+            self._gate.flags.raise_on_host(causes.MEMORY if found.pool else causes.ERROR)
             self._spared = replace(found, family=found.family or Family.HOST_ERROR)
         return spare
 

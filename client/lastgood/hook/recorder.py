@@ -21,6 +21,7 @@ from lastgood.hook.device.gradient_norm import gradient_norm
 from lastgood.hook.endings import ErrorPlacer
 from lastgood.hook.gate_status import GateStatus
 from lastgood.hook.health.monitor import HealthMonitor
+from lastgood.hook.memory import MemoryMeter, Reserve
 from lastgood.hook.peers import pending
 from lastgood.hook.peers.monitor import CollectiveMonitor
 from lastgood.hook.protection.skips import Skips
@@ -38,7 +39,8 @@ from lastgood.hook.state.window import Window
 from lastgood.hook.state.worker import WorkerRecorder
 from lastgood.intercept import cells, collectives
 from lastgood.records.faults import judge
-from lastgood.records.kinds import Family, SourceKind
+from lastgood.records.kinds import Family, Pool, SourceKind
+from lastgood.records.memory import Growth
 from lastgood.records.spool import BlamedSamples, Notice, StepBegun, StepEnded
 from lastgood.records.steps import LaterModel
 from lastgood.settings import Settings
@@ -61,8 +63,9 @@ def _is_non_finite(values: dict[str, float]) -> bool:
     return (fault := judge(step_values(values, 0))) is not None and fault.non_finite is not None
 
 
-def _warn_stopped(error: Exception) -> None:
-    warn_once("broke", f"stopped recording; training goes on: {type(error).__name__}: {error}")
+def _warn_stopped(error: Exception, out_of: Pool | None = None) -> None:
+    why = f" for want of {out_of.noun}" if out_of else f"; training goes on: {type(error).__name__}: {error}"
+    warn_once("broke", f"stopped recording{why}")
 
 
 @dataclass(eq=False)
@@ -94,6 +97,7 @@ class Recorder(Observer):
         self._screening = Screening(settings, spool, tracker, standby.skips, self._gate)
         self._state = ExactState(settings, self._models, self._gate)
         self._health = HealthMonitor(spool, self._window, self._weights, self._screening, self._state, self._gate)
+        self._memory, self._reserve = MemoryMeter(spool.memory), Reserve()
         self._peers: CollectiveMonitor | None = None  # once the job turns out to have other ranks
         self._measures = Measures(0, [], self.device, ())  # of the open step
         self._begun: StepBegun | None = None  # likewise
@@ -154,6 +158,7 @@ class Recorder(Observer):
             self._tracker.binder.drop(other.ahead)
             other.ahead = []
         notes = self._intake.open(pass_, loader)
+        pass_.length = loader.length if pass_.number == 1 and loader.has_indices else None
         pass_.in_workers = WorkerRecorder(notes.where, notes.record)
         if loader.draws_in_rank:
             pass_.on_draw = functools.partial(fetch_notes.write, self.spool.fetching, notes.fetching)
@@ -239,6 +244,8 @@ class Recorder(Observer):
                 measures.put_bounds(*stored.on_device.popitem())
         self._window.steps.append(measures)
         self._write_beginning(step, numbers[:_MAX_BATCHES_PER_STEP])
+        if measures.started >= self._memory.due:
+            self._memory.read(step, self._tracker.histories.current.updates, self.spool.identity.device.index)
         if self._health.waiting:
             self._health.catch_up()
         self._window.trim(self.spool.budget - self._weights.bytes_held)
@@ -423,6 +430,9 @@ class Recorder(Observer):
     def newly_blamed(self) -> BlamedSamples | None:
         return self.spool.newly_blamed()
 
+    def memory_growth(self, pool: Pool) -> Growth | None:
+        return self._memory.growth(pool)
+
     def take_fault(self) -> int:
         return self._health.take_fault()
 
@@ -431,7 +441,10 @@ class Recorder(Observer):
     def failed(self, error: BaseException) -> None:
         if self.spool.ending.error:
             return
+        self._reserve.release()
         described, step = describe_error(error), self._tracker.step
+        if described.pool:
+            described.model = self._models.size(on_gpu=described.pool == Pool.GPU)
         if not self._is_stopped:
             self._errors.place(described, error)
         if described.family == Family.UNUSED_PARAMETERS and self._peers:
@@ -442,7 +455,7 @@ class Recorder(Observer):
         if described.on_device:
             self._is_stopped = True
             self._tracker.stop()
-        elif step and not self._is_stopped and not step.optimized and described.family:
+        elif step and not self._is_stopped and not step.optimized and described.family and not described.pool:
             self._keep_weights_at_fault(step)
 
     def exiting(self) -> None:
@@ -484,10 +497,11 @@ class Recorder(Observer):
 
     def broke(self, error: Exception) -> None:
         """Stops recording. If our op was only the first to meet a failed device, that is noted as the job's fault."""
-        self._is_stopped, described = True, describe_error(error)
-        self._stop_monitoring()
-        if described.on_device:
-            return self.spool.ending.note(described)
-        _warn_stopped(error)
-        self.spool.mark_stopped(described.traceback)
-        self._screening.learning.stop()
+        with self._reserve.lent():
+            self._is_stopped, described = True, describe_error(error)
+            self._stop_monitoring()
+            if described.on_device:
+                return self.spool.ending.note(described)
+            _warn_stopped(error, described.pool)
+            self.spool.mark_stopped(described.traceback)
+            self._screening.learning.stop()

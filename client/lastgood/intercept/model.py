@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from lastgood.batches import rows
 from lastgood.batches.refetch import loading
 from lastgood.intercept import suspension
 from lastgood.intercept.boundary import boundary
 from lastgood.intercept.threads import is_watched_thread, watched
-from lastgood.steps.observer import Observer, StepPart
+from lastgood.steps.observer import Inputs, Observer, StepPart
+from lastgood.system import frames
 from lastgood.tensors.cuda_state import is_capturing
 from lastgood.tensors.torch_private import (
     PLAIN_MODULE_CALL,
@@ -55,11 +57,12 @@ def is_observable(part: StepPart = "forward") -> bool:
 
 
 @never_compile
-def _call_again(call: Function, module: torch.nn.Module, error: Exception, is_inside_ddp: bool) -> Any:
+def _call_again(call: Function, module: torch.nn.Module, inputs: Inputs, error: Exception, is_inside_ddp: bool) -> Any:
     """Calls the module with other inputs, if an observer has any. The script is to see the first error or none."""
     if other := boundary.tell(Observer.forward_failed, module, error, is_inside_ddp):
         with contextlib.suppress(Exception):
-            return call(*other[0], **other[1])
+            frames.release_variables(error)
+            return rows.resized(call(*other[0], **other[1]), other, inputs)
     return _FAILED
 
 
@@ -74,7 +77,8 @@ def replicated_forward(original: Function) -> Function:
         try:
             return original(module, *args, **kwargs)
         except Exception as error:
-            if (output := _call_again(functools.partial(original, module), module, error, True)) is _FAILED:
+            output = _call_again(functools.partial(original, module), module, (args, kwargs), error, True)
+            if output is _FAILED:
                 raise
             return output
 
@@ -112,7 +116,7 @@ def forward(original: Function) -> Function:
         try:
             output = call_of(self)(*args, **kwargs)
         except Exception as error:
-            output = _call_again(call_of(self), self, error, False)
+            output = _call_again(call_of(self), self, (args, kwargs), error, False)
             if output is _FAILED:
                 raise
         finally:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import resource
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from lastgood.isolation.environment import SETTINGS
 from lastgood.isolation.network_log import NetworkLog
 from lastgood.isolation.patching import replace_functions
 from lastgood.system import frames
+from lastgood.system.memory import within_hard_limit
 
 _entered = False
 
@@ -24,6 +26,7 @@ def enter() -> None:
     _entered = True
     settings = json.loads(os.environ[SETTINGS])
     trackers.overrule_script(settings["scratch"])
+    resource.setrlimit = _within_isolation(resource.setrlimit)
     if not settings["network"]:
         from lastgood.isolation import offline
 
@@ -34,6 +37,16 @@ def enter() -> None:
         install(settings["scratch"], settings["direct"], settings["tmpdir"])
     else:
         replace_functions({rename: _copying_if_refused(rename) for rename in (os.rename, os.replace)})
+
+
+def _within_isolation(set_limit: Callable[..., None]) -> Callable[..., None]:
+    """Wraps `setrlimit`, so that a script which limits its own memory does not fail on the replay's lower bound."""
+
+    def set_at_most(kind: int, limits: tuple[int, int], /) -> None:
+        is_memory = kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS)
+        set_limit(kind, tuple(within_hard_limit(kind, limit) for limit in limits) if is_memory else limits)
+
+    return set_at_most
 
 
 def _copying_if_refused(rename: Callable[..., None]) -> Callable[..., None]:

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from lastgood.isolation import environment, landlock, linux, mounts, namespaces, overlay, seccomp, trackers
 from lastgood.isolation.disk import DiskShare
+from lastgood.system.memory import within_hard_limit
 
 _UNPROTECTED = "this machine has no user namespaces or Landlock, so native code and programs can change your files"
 _REFUSAL = f"{_UNPROTECTED}; `--isolation redirect` accepts that risk"
@@ -83,8 +84,9 @@ def _set_own(name: str, value: str) -> None:
 def _give_up_memory_first(memory_limit: int | None) -> None:
     _set_own("oom_score_adj", "1000")
     if memory_limit is not None:  # one large allocation could fill the memory between two of the supervisor's looks
-        limits = (limit for limit in resource.getrlimit(resource.RLIMIT_DATA) if limit != resource.RLIM_INFINITY)
-        resource.setrlimit(resource.RLIMIT_DATA, (lowest := min([memory_limit, *limits]), lowest))
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (lowest := within_hard_limit(resource.RLIMIT_DATA, memory_limit), lowest)
+        )
 
 
 def _take_idle_time_only() -> None:

@@ -5,7 +5,8 @@ from typing import Literal
 
 from lastgood.records.codec import omitted
 from lastgood.records.drops import Drop
-from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite
+from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Pool
+from lastgood.records.memory import ModelBytes
 from lastgood.records.places import Place
 from lastgood.records.positions import Position
 
@@ -72,6 +73,8 @@ class ErrorReport:
     after_backward: bool = omitted(False)  # its step had been through a backward pass
     in_loader: bool = omitted(False)  # the dataset or the collate function raised it
     unused: UnusedParameters | None = omitted()
+    pool: Pool | None = omitted()  # that ran out
+    model: ModelBytes | None = omitted()  # in that pool
     place: Place | None = None
     traceback: str = ""
 
@@ -83,6 +86,7 @@ class Ending:
     signal: str | None = omitted()
     stack: str | None = omitted()
     time: float | None = omitted()
+    out_of: Pool | None = omitted()  # the memory for want of which it crashed, or lost a loader worker
 
 
 @dataclass(kw_only=True)

@@ -6,6 +6,7 @@ from typing import Literal
 from lastgood.records.captures import ErrorReport
 from lastgood.records.codec import inline, omitted
 from lastgood.records.kinds import Cause, Claim, Family, Method, Origin, Verdict
+from lastgood.records.memory import Leak, LongSample
 from lastgood.records.places import Excerpt, OpPlace, Place, Site
 
 
@@ -186,6 +187,9 @@ class Findings:
     unknown: list[str] = field(default_factory=list)
     batch_size: int | None = omitted()
     short_batch: ShortBatch | None = omitted()
+    long_sample: LongSample | None = omitted()
+    leak: Leak | None = omitted()
+    no_batch_fits: bool = omitted(False)  # of those that were tried, in the room that the job's step had
     traced: bool | None = omitted()  # the dataset was followed to its end, so no `made_by` means none
     dataset: tuple[str, str] | None = omitted()  # its type and fingerprint, for a quarantine file
     evidence: DatasetFacts | None = omitted()

@@ -7,6 +7,7 @@ from lastgood.records.codec import omitted
 from lastgood.records.conclusions import Findings, ReplayRun
 from lastgood.records.drops import Drop
 from lastgood.records.kinds import CameFrom, Family, NonFinite, Role, Verdict
+from lastgood.records.memory import Shortage
 from lastgood.records.positions import Position
 from lastgood.records.recording import BatchOrigin, WeightsFit
 from lastgood.records.steps import LaterModel, StepStatistics
@@ -82,6 +83,7 @@ class Incident(Findings):
     ending: Ending | None = None
     non_finite: NonFinite | None = None
     drop: Drop | None = omitted()
+    memory: Shortage | None = omitted()
     restarts: Restarts | None = omitted()
     has_state: bool = omitted(False)  # to resume from
     replay: ReplaySummary | None = None

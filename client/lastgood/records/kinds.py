@@ -37,7 +37,7 @@ class Family(Word):
         "A kernel used an address that it does not own or that is misaligned.",
         "replayed",
     )
-    OUT_OF_MEMORY = "out_of_memory", "An allocation did not fit in memory."
+    OUT_OF_MEMORY = "out_of_memory", "An allocation did not fit in memory.", "replayed"
     COLLECTIVE_TIMEOUT = "collective_timeout", "A rank gave up waiting for its peers in a collective."
     HARDWARE = "hardware", "The GPU or its interconnect reported a fault.", "replayed"
     DEVICE_ERROR = "device_error", "A kernel failed to run, met an illegal instruction or ran out of time.", "replayed"
@@ -98,6 +98,21 @@ class Exit(Word):
     EXITED = "exited"
 
 
+class Pool(Word):
+    """A memory that can run out."""
+
+    GPU = "gpu"  # as torch's allocator counts it
+    PROCESS = "process"  # on the host, under the rank's own limit, such as `ulimit -v`
+    HOST = "host"  # the rank's, against what its node or container can still give
+    WORKERS = "workers"  # its loader workers', likewise
+    CONTAINER = "container"  # all that its cgroup holds, without cached files
+
+    @property
+    def noun(self) -> str:
+        others = {"workers": "host memory through its loader workers", "container": "its container's memory"}
+        return "GPU memory" if self is Pool.GPU else others.get(self, "host memory")
+
+
 class NonFinite(Word):
     """What shows that a step is not finite."""
 
@@ -155,6 +170,7 @@ class Claim(Word):
     BLAME = "blame"  # the sample is bad in itself, and not through what was drawn with it
     NAME = "name"  # which file or record a sample's index stands for
     MADE_BY = "made_by"
+    LEAK = "leak"  # a good batch, repeated, leaves more alive each time
     FIXED = "fixed"
 
 

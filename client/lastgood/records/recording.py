@@ -6,6 +6,7 @@ from typing import Literal
 from lastgood.records.batches import TensorEntry
 from lastgood.records.codec import omitted
 from lastgood.records.kinds import NonFinite, SourceKind
+from lastgood.records.memory import Shortage
 from lastgood.records.steps import LaterModel
 
 
@@ -156,5 +157,6 @@ class Recording(Launch):
     stage_inputs: list[TensorEntry] | None = omitted()  # of a pipeline stage: their shapes, and no values
     task: str | None = omitted()  # of a process pool, that all these steps are from
     hangs: bool = omitted(False)  # the last step's fetch never returned
+    memory: Shortage | None = omitted()
     non_finite: NonFinite | None = None
     non_finite_step: int | None = omitted()  # the job has recovered from any earlier one among `steps`

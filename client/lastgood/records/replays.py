@@ -6,6 +6,7 @@ from typing import Literal
 from lastgood.records.captures import ErrorReport
 from lastgood.records.conclusions import Diagnosis, FirstNonFinite, LossCheck
 from lastgood.records.kinds import Family, Method, NonFinite
+from lastgood.records.memory import Leak, LongSample
 from lastgood.records.scans import LoaderScan
 
 Line = tuple[str | None, int | None]  # a file, and a line in it
@@ -42,6 +43,7 @@ class ConfirmResult(ProcessResult):
     losses: list[LossCheck] = field(default_factory=list)
     non_finite_step: int | None = None
     lacks: str | None = None  # what a step that was bad in the job had only stand-ins for
+    leak: Leak | None = None
     have_weights_moved: bool = False  # in a rerun that was to hold them
     stray: tuple[int, NonFinite] | None = None  # a step that was finite in the job, and what is not in the replay
 
@@ -74,6 +76,7 @@ class Plan:
     refetch: bool = False
     doubts_good_batch: bool = False  # the first choice has failed in a branch that its own step did not take
     counts_overflow: bool = False  # a gradient that overflows under loss scaling is the fault, and not routine
+    limits_room: bool = False  # the failing step gets only the memory that it had in the job
     coasts: bool = False  # the steps that only move the script along leave out the model's work
     sees_checkpoints: bool = False  # the script may have resumed from what the job itself wrote
     written_by_replays: list[tuple[float, float]] = field(default_factory=list)  # when earlier forks were training
@@ -95,6 +98,7 @@ class ConfirmPlan(Plan):
     error: ErrorReport | None = None  # the job's
     signal: str | None = None  # of which the job died
     is_jobs_code: bool = True
+    seeks_leak: bool = False
     holds_weights: bool = False  # a rerun that never trains
     pdb: Breakpoint | None = None
 
@@ -137,4 +141,5 @@ class ScanPlan(Plan):
     refetch_fails: bool | None = None
     nan_in_batch: bool = False
     by_non_finite: bool = False
+    long_sample: LongSample | None = None
     error_type: str | None = None  # of an exception that no guard can avert

@@ -42,7 +42,7 @@ class FailingSample:
 class ScannedLoader:
     loader: str
     size: int | None = None
-    method: Literal["limits", "steps"] | None = None
+    method: Literal["limits", "steps", "lengths"] | None = None
     limits: list[PublishedLimit] | None = None
     dataset: tuple[str, str] | None = None  # its type and fingerprint, for a quarantine file
     limit_seconds: float | None = None

@@ -144,7 +144,7 @@ class BlamedSamples:
 
 @dataclass(kw_only=True)
 class EarlyReports:
-    """The reports that were ready while the job ran, for its log."""
+    """The reports and the warning about memory that were ready while the job ran, for its log."""
 
     by_incident: dict[str, str]
 

@@ -8,18 +8,19 @@ import time
 from pathlib import Path
 
 from lastgood import state
-from lastgood.bundle.manifest import Bundle, new_id
+from lastgood.bundle.manifest import MEMORY_HISTORY, Bundle, new_id
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.faults.logs.scanner import LogScanner
 from lastgood.records.batches import BatchHeader
 from lastgood.records.captures import Capture, Ending, EndingReport, FaultReport, NonFiniteReport, Reporter, StallReport
-from lastgood.records.kinds import Exit, Family
+from lastgood.records.kinds import Exit, Family, Pool
 from lastgood.records.recording import Recording
 from lastgood.records.spool import FetchNote, FrozenReason, Identity, RelayState, RelayWarning, SavedShards
 from lastgood.records.steps import StepStatistics
 from lastgood.relay import leftovers, positions
 from lastgood.relay.capture import RECENT_STEPS, Sealer, add_hung_fetch
+from lastgood.relay.memory import MemoryWatch
 from lastgood.relay.rank_process import RankProcess
 from lastgood.relay.stall import StallWatch
 from lastgood.settings import Settings
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def needs_capture(ending: Ending) -> bool:
     is_known = bool(ending.error and (ending.error.family or ending.error.on_device))
-    return is_known or ending.how in (Exit.FATAL_SIGNAL, Exit.KILLED, Exit.OUT_OF_MEMORY)
+    return is_known or bool(ending.out_of) or ending.how in (Exit.FATAL_SIGNAL, Exit.KILLED, Exit.OUT_OF_MEMORY)
 
 
 def _first_step_in_doubt(ending: Ending, recent: list[StepStatistics]) -> int:
@@ -82,6 +83,7 @@ class FaultLog:
 
     def __init__(self, spool: Path, settings: Settings, variables: dict[str, str]) -> None:
         self._spool, self._settings, self._variables = spool, settings, variables
+        self.memory = MemoryWatch(spool)
         self._state = saved = documents.load(RelayState, spool / layout.RELAY_STATE) or RelayState()
         self.reports, self.statistics, self.claims = saved.reports, saved.statistics, saved.claims
         self._released = saved.released
@@ -187,6 +189,7 @@ class FaultLog:
         self, identity: Identity, process: RankProcess, reader: SpoolReader, stall: StallWatch | None = None
     ) -> None:
         ending, newest, hide = process.ending(), reader.steps.newest(), self.sealer(identity).redactor
+        ending.out_of = Pool.PROCESS if self.memory.is_at_limit(ending) else ending.out_of
         recent, begun = reader.recent_statistics(_RUN_AHEAD), reader.steps.record(newest)
         settled = _first_step_in_doubt(ending, recent)
         at_gate, skips = bool(ending.error and ending.error.at_gate), self._settings.on_fault == "skip"
@@ -238,7 +241,12 @@ class FaultLog:
         with BundleWriter(target.parent) as writer:
             self._locks[report.id] = locks.acquire(writer.folder / state.CAPTURE_LOCK)
             earlier = self.capture(report.continues) if report.kind == "ending" else None
-            recording = sealer.fill(writer, reader, report, earlier, stale=report.problem is not None)
+            memory = self.memory.shortage(report)
+            is_stale = report.problem is not None and not (memory and memory[0].is_eaten_by_growth)  # by the same leak
+            recording = sealer.fill(writer, reader, report, earlier, stale=is_stale)
+            if memory:
+                recording.memory = memory[0]
+                writer.add_document(MEMORY_HISTORY, memory[1])
             if hung:
                 add_hung_fetch(writer, recording, hung, report)
             report.samples = _samples_in_doubt(writer.folder, recording, report.step)

@@ -22,7 +22,7 @@ from lastgood.records.spool import EarlyReports, Identity, RelayWarning, Started
 from lastgood.relay import channel, hung_fetch, leftovers, positions
 from lastgood.relay.fault_log import FaultLog
 from lastgood.relay.link import Link
-from lastgood.relay.messages import step_messages, wire_text
+from lastgood.relay.messages import pool_messages, step_messages, wire_text
 from lastgood.relay.rank_process import RankProcess
 from lastgood.relay.replayer import Replayer
 from lastgood.relay.stall import StallWatch
@@ -68,7 +68,7 @@ class Relay:
         self._alive = True
         self._begun = 0
         self._told: set[str] = set()
-        self._passed_on: set[str] = set()
+        self._for_log: dict[str, str] = {}
         self._uploads: dict[str, threading.Thread] = {}
         self._replayer: Replayer | None = None
         embedded = self._identity.run and (slurm.shared_step(self._variables) or self._identity.run)
@@ -112,6 +112,7 @@ class Relay:
             skipped_samples=self._tail.skipped,
             limits_json=self._tail.limits(),
             memory_bytes=processes.resident_bytes(identity.pid) if alive else 0,
+            pools=pool_messages(faults.memory) if alive else [],
         )
         report.state.CopyFrom(state_now)
         return report
@@ -122,6 +123,7 @@ class Relay:
         while self._process.is_alive():
             self._look()
             self._look_for_stall()
+            self._look_at_memory()
             self._follow_orders()
             self._warn_if_alone()
             self._process.wait(0.25)
@@ -141,6 +143,7 @@ class Relay:
             self._replayer.join()
         for folder in self._faults.saved_states:
             leftovers.remove(folder)
+        self._faults.memory.ring.close()
         self._reader.close()  # under a low open-file limit, removing the spool needs them
 
     def _hand_over_if_restored(self) -> None:
@@ -171,6 +174,11 @@ class Relay:
                 found.fetching = hung[0]
                 self._faults.seal_stall(self._identity, self._reader, hung[1])
             self._position = self._redactor.document(found)
+
+    def _look_at_memory(self) -> None:
+        self._faults.memory.update(self._identity.pid)
+        if warning := self._faults.memory.warning(self._identity.rank):
+            self._pass_on({"memory": warning})
 
     def _free_spool(self) -> None:
         """Frees the room, which a restarted rank needs. The small files stay, for a relay that may replace this one."""
@@ -218,16 +226,16 @@ class Relay:
         self._faults.release(list(orders.release))
 
     def _pass_on_reports(self, reports: dict[str, str]) -> None:
-        """Leaves them for whoever writes the job's log: `lastgood run`, or else the rank."""
-        if reports.keys() - self._passed_on:
-            self._passed_on.update(reports)
-            where = [word for address in self._settings.daemon[:1] for word in ("--daemon", address)]
-            whole = {
-                name: f"{text}\n  next      {shlex.join(['lastgood', 'show', name, *where])}"
-                for name, text in reports.items()
-            }
+        where = [word for address in self._settings.daemon[:1] for word in ("--daemon", address)]
+        commands = {name: shlex.join(["lastgood", "show", name, *where]) for name in reports}
+        self._pass_on({name: f"{text}\n  next      {commands[name]}" for name, text in reports.items()})
+
+    def _pass_on(self, texts: dict[str, str]) -> None:
+        """Leaves each text, once, for whoever writes the job's log: `lastgood run`, or else the rank."""
+        if texts.keys() - self._for_log.keys():
+            self._for_log = texts | self._for_log
             with contextlib.suppress(OSError):
-                documents.write(self._spool / layout.EARLY_REPORTS, EarlyReports(by_incident=whole))
+                documents.write(self._spool / layout.EARLY_REPORTS, EarlyReports(by_incident=self._for_log))
 
     def _attach(self, attachments: Bundle) -> None:
         self._upload(attachments, "ATTACHMENTS")

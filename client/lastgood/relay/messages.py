@@ -1,4 +1,4 @@
-"""Step statistics and asserts as protobuf messages."""
+"""Step statistics, asserts and memory as protobuf messages."""
 
 import contextlib
 from collections.abc import Iterable
@@ -6,6 +6,7 @@ from typing import Any
 
 from lastgood.records.spool import Notice
 from lastgood.records.steps import FieldStatistics, StepStatistics
+from lastgood.relay.memory import MemoryWatch
 from lastgood_protos import v1
 
 _PLAIN = ("step", "time", "epoch", "training", "confirmed", "guarded", "sent_bad_shards")
@@ -42,6 +43,15 @@ def assert_messages(number: int, notice: Notice) -> list[Any]:
     with contextlib.suppress(ValueError, OverflowError):
         return [_message(v1.Assert, {name: getattr(notice, name) for name in _ASSERT} | {"number": number})]
     return []
+
+
+def pool_messages(memory: MemoryWatch) -> list[Any]:
+    left = {pool: forecast.seconds_left for pool, forecast in memory.forecasts.items()}
+    newest = {pool: level for pool, levels in list(memory.levels.items()) for level in levels[-1:]}
+    return [
+        v1.MemoryPool(name=pool, used=level.used, limit=level.limit, seconds_left=left.get(pool))
+        for pool, level in newest.items()
+    ]
 
 
 def _present(message: Any, names: tuple[str, ...]) -> dict[str, Any]:

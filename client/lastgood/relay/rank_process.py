@@ -10,10 +10,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from lastgood.records.captures import Ending
-from lastgood.records.kinds import Exit
+from lastgood.records.kinds import Exit, Pool
 from lastgood.records.spool import EndingNotes, Identity
 from lastgood.spool import layout
 from lastgood.system import documents, processes
+
+_WORKER_DIED = re.compile(r"^DataLoader worker \(pid.*(?:killed by signal: Killed|exited unexpectedly$)")
 
 
 def _kernel_kills() -> int | None:
@@ -63,7 +65,7 @@ def classify(
 class RankProcess:
     def __init__(self, spool: Path, identity: Identity) -> None:
         self._spool, self.identity = spool, identity
-        self._kernel_kills = _kernel_kills()
+        self._kernel_kills = self._earlier_kills = _kernel_kills()
         self._looked = time.monotonic()
         self._descriptor: int | None = None
         self._error_file: str | None = None
@@ -76,7 +78,11 @@ class RankProcess:
     def is_alive(self) -> bool:
         alive = processes.is_alive(self.identity.pid, self.identity.pid_started)
         if alive and time.monotonic() - self._looked > 10:
-            self._kernel_kills, self._looked = _kernel_kills(), time.monotonic()
+            self._earlier_kills, self._kernel_kills, self._looked = (
+                self._kernel_kills,
+                _kernel_kills(),
+                time.monotonic(),
+            )
         if not alive and self._status is None:
             self._status = processes.wait_status(self.identity.pid, self.identity.pid_started)
         return alive
@@ -97,6 +103,8 @@ class RankProcess:
         words = documents.load(EndingNotes, self._spool / layout.ENDING) or EndingNotes()
         fatal, terminated = (_text(self._spool / name).strip() for name in (layout.FATAL_SIGNAL, layout.TERMINATED))
         ending = classify(words, fatal, terminated, _kernel_kills() != self._kernel_kills, self._status)
+        if ending.error and _WORKER_DIED.search(ending.error.message):  # which the rank may notice much later
+            ending.out_of = Pool.HOST if _kernel_kills() != self._earlier_kills else None
         return replace(ending, time=words.time or time.time())
 
     def output_tail(self, size: int) -> bytes:

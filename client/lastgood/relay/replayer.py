@@ -92,8 +92,9 @@ class Replayer(threading.Thread):
             if reason := beside.lack_of_room(self.order.rank_bytes, self._capture.size):
                 self._result = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason)
                 return
-            launcher.is_beside_job, launcher.device = True, device.type if self.order.gpu_uuid else "cpu"
-            launcher.is_job_stalled = report.kind == "stall"
+            launcher.is_beside_job, launcher.is_job_stalled = True, report.kind == "stall"
+            if not self.order.gpu_uuid:
+                launcher.device, launcher.gpu = "cpu", None
         family = Family(self.order.family) if self.order.family else None
         if report.kind == "ending":
             plan = ConfirmPlan(family=family, error=report.ending.error, signal=report.ending.signal)

@@ -1,6 +1,6 @@
 """Keeps a replay that runs beside its job from taking the job's memory. One kill may take the whole container."""
 
-from lastgood.system.processes import free_memory, memory_limit
+from lastgood.system.memory import free_memory, memory_limit
 
 _LEAST_RESERVE, _RESERVE_SHARE = 512 << 20, 0.1
 _NEED_PER_RANK_BYTE = 1.5  # the script's own set-up

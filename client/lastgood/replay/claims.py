@@ -19,6 +19,7 @@ _SUBJECTS = {
     Claim.BLAME: "whether the sample is bad in itself",
     Claim.NAME: "which file or record it is",
     Claim.MADE_BY: "the transform",
+    Claim.LEAK: "what keeps the memory",
 }
 
 
@@ -89,7 +90,9 @@ def admitted(found: Diagnosis) -> Diagnosis:
     if Claim.ORIGIN not in held:
         found.origin, found.origin_reason, found.short_batch = Origin.UNKNOWN, None, None
     if Claim.SAMPLE not in held:
-        found.samples = []
+        found.samples, found.long_sample = [], None
+    if Claim.LEAK not in held:
+        found.leak = None
     if Claim.NAME not in held or not found.samples:
         found.samples = [replace(sample, name=None, through=[], bad_file=None) for sample in found.samples]
         found.dataset = found.evidence = None  # nor may a quarantine file list them

@@ -11,7 +11,8 @@ from lastgood.faults.logs.scanner import LogScanner
 from lastgood.records.captures import ErrorReport
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import Diagnosis, ReplayResult
-from lastgood.records.kinds import Claim, Family, Method, NonFinite, Origin, Verdict
+from lastgood.records.kinds import Claim, Family, Method, NonFinite, Origin, Pool, Verdict
+from lastgood.records.memory import Shortage
 from lastgood.records.recording import Launch, Recording
 from lastgood.records.replays import ConfirmPlan, ConfirmResult, Plan, TrialsPlan, TrialsResult
 from lastgood.replay import claims, exchange, shard_files, verdict
@@ -65,7 +66,9 @@ class Driver:
         self._recording = bundle.recording or Recording()
         self._steps = [step.step for step in self._recording.steps]
         overflows = self._recording.non_finite == NonFinite.OVERFLOW
+        self._shortage = self._recording.memory if plan.family == Family.OUT_OF_MEMORY else None
         self._plan = replace(plan, bundle=str(bundle.folder.absolute()), counts_overflow=overflows)
+        self._plan = replace(self._plan, limits_room=self._shortage is not None)
         self._notes: list[str] = []
         self._started = time.monotonic()
         self._is_unreachable = False  # no other way of reaching the steps could do better
@@ -152,10 +155,13 @@ class Driver:
         """
         began, started, launcher = time.time(), time.monotonic(), self._launcher
         steps = [step for step in self._steps if until is None or step <= until]
-        rerun &= self._plan.family not in (Family.HOST_ERROR, Family.STALL)  # neither is worth the wait
+        rerun &= self._plan.family not in (Family.HOST_ERROR, Family.STALL, Family.OUT_OF_MEMORY)  # not worth the wait
         self._fetch_shards()
         try:
-            found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)
+            if self._shortage:
+                found: ReplayResult | None = self._confirm_shortage(self._shortage, steps, method)
+            else:
+                found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)
             if found is None or (rerun and self._needs_rerun(found)):
                 found = self._rerun(found)
         except OSError as error:
@@ -167,6 +173,28 @@ class Driver:
         found.seconds, found.device, found.gpu = time.monotonic() - started, launcher.device, launcher.gpu
         found.isolation, found.notes = launcher.outcome.mode if launcher.outcome else None, self._notes
         return replace(found, time=began)
+
+    def _confirm_shortage(self, shortage: Shortage, steps: list[int], method: Method | None) -> ReplayResult:
+        """Tries the batch in the room that it would have had without any growth, and else looks for a leak."""
+        if shortage.workers:
+            return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="one step cannot show growth in loader workers")
+        lacks_gpu = shortage.pool == Pool.GPU and self._launcher.device != "cuda"
+        found = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="only a GPU can show what fits in a GPU")
+        if not (lacks_gpu or shortage.is_eaten_by_growth) or not steps:
+            found = self._feed(steps, method, is_last_rank=False)
+        is_open = shortage.growth and steps and found.verdict != Verdict.REPRODUCED
+        return self._seek_leak(shortage) if is_open else found
+
+    def _seek_leak(self, shortage: Shortage) -> ReplayResult:
+        self._plan = replace(self._plan, seeks_leak=True, limits_room=False, pdb=None)
+        last = [step.step for step in self._recording.steps if step.begun and step.batches][-1:]
+        for method in (Method.BY_PASSES, Method.BY_STEPS) if last else ():
+            result = self._confirm_with_fallbacks(method, last)
+            if result.done or result.leak:
+                return verdict.of_leak(result.leak, shortage, method)
+            if not result.started or result.problem or result.ended_by != "exit" or method == Method.BY_STEPS:
+                return self._not_replayed(result)
+        return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="no step was recorded")
 
     def _needs_rerun(self, fed: ReplayResult) -> bool:
         """Whether the script may not train on the batches as they were recorded, so that only its own can show more."""
@@ -204,7 +232,9 @@ class Driver:
 
     def _may_depend_on_count(self, found: ReplayResult, is_last_rank: bool) -> bool:
         """Whether to run through the loop to the job's step count. A long run needs a reason."""
-        if self._steps[0] <= 1 or self._is_unreachable or self._plan.pdb:
+        first = self._recording.steps[0]
+        is_from_start = first.step <= 1 and not any(batch.position for batch in first.batches)
+        if is_from_start or self._is_unreachable or self._plan.pdb:
             return False
         is_cheap = not must_coast(self._recording, Method.BY_STEPS)
         if found.verdict == Verdict.REPRODUCED:
@@ -271,6 +301,8 @@ class Driver:
 
     def diagnose(self, found: ReplayResult) -> Diagnosis:
         """Diagnoses the failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""
+        if self._plan.seeks_leak and found.diagnosis:
+            return found.diagnosis
         assert found.step is not None and found.last_step is not None
         # In compiled code the error's line is not the op's.
         place = found.error.place if found.error and not found.error.compiled else None

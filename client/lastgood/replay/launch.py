@@ -17,7 +17,8 @@ from lastgood.records.start import Surroundings
 from lastgood.replay import beside, exchange
 from lastgood.settings import Settings
 from lastgood.system import documents, environment
-from lastgood.system.processes import FATAL_SIGNALS, memory_limit
+from lastgood.system.memory import memory_limit
+from lastgood.system.processes import FATAL_SIGNALS
 
 Result = TypeVar("Result", bound=ProcessResult)
 _LAUNCHERS_OWN = (

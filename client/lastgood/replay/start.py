@@ -18,6 +18,7 @@ from lastgood.records.replays import ConfirmPlan, ReproPlan, ScanPlan, TrialsPla
 from lastgood.replay import exchange
 from lastgood.replay.diagnosis.debug import Debugger
 from lastgood.replay.diagnosis.diagnoser import Diagnoser
+from lastgood.replay.leaks.finder import LeakFinder
 from lastgood.replay.runtime.confirm import Confirm
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.scan.launchers import start_first_rank_only
@@ -82,14 +83,16 @@ def _play(recorded: Recorded, folder: Path) -> None:
     if not isinstance(plan, ConfirmPlan) or plan.pdb or plan.coasts:
         torch_private.disable_compiler()
     tracker = boundary.watch()
-    player: Confirm | Diagnoser | Scanner
-    if isinstance(plan, ConfirmPlan):
+    player: Confirm | Diagnoser | Scanner | LeakFinder
+    if isinstance(plan, ConfirmPlan) and plan.seeks_leak:
+        player = LeakFinder(plan, recorded, folder)
+    elif isinstance(plan, ConfirmPlan):
         player = Debugger(plan, recorded, folder) if plan.pdb else Confirm(plan, recorded, folder)
     else:
         player = Scanner(plan, recorded, folder) if isinstance(plan, ScanPlan) else Diagnoser(plan, recorded, folder)
     tracker.set_observers(player)
     os.register_at_fork(after_in_child=boundary.watch)
-    if isinstance(player, Debugger | Diagnoser | Scanner):
+    if isinstance(player, Debugger | Diagnoser | Scanner) and not plan.limits_room:  # its checks take memory
         player.guard.install()
 
 

@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 
 from lastgood.records.captures import ErrorReport
-from lastgood.records.conclusions import Control, ReplayResult
+from lastgood.records.conclusions import Control, Diagnosis, ReplayResult
 from lastgood.records.kinds import Claim, Family, Method, Verdict
+from lastgood.records.memory import Leak, Shortage
 from lastgood.records.recording import Recording
 from lastgood.records.replays import ConfirmPlan, ConfirmResult
 
@@ -37,7 +38,7 @@ def _other_error(plan: ConfirmPlan, error: ErrorReport) -> str | None:
         is_assert = plan.signal.startswith("Abort") and error.family and error.family.is_assert
         is_same = is_assert or error.type == DEATH
         return None if is_same else f"the job died of a signal ({plan.signal}), and the replay did not"
-    jobs = plan.error
+    jobs = None if plan.family == Family.OUT_OF_MEMORY else plan.error  # which allocation fails is a matter of chance
     if jobs is None or any(each.on_device or each.by_policy or each.compiled for each in (jobs, error)):
         return None  # such an error gives no value, and its line may be a later one
     if error.type not in (jobs.type, AVERTED):
@@ -90,6 +91,20 @@ def judge(result: ConfirmResult, plan: ConfirmPlan, recording: Recording) -> Rep
     seen = found.reason or f"step {found.last_step} fails in the job's way"
     found.controls = [faithfulness(result), Control(claim=Claim.REPRODUCED, holds=not found.reason, seen=seen)]
     return found
+
+
+def of_leak(leak: Leak | None, shortage: Shortage, method: Method) -> ReplayResult:
+    """The verdict of a replay that has repeated a good batch. Its own growth is the fault that it reproduces."""
+    if leak is None:
+        reason = "a good batch was repeated, and no variable of the script grew as the job's memory did"
+        return ReplayResult(verdict=Verdict.NOT_REPRODUCED, method=method, reason=reason)
+    control = Control(claim=Claim.LEAK, holds=True, seen=f"{leak.holder} keeps more after each step on a good batch")
+    found = Diagnosis(leak=leak, controls=[control], is_complete=True)
+    found.unknown = [] if leak.place else ["the line that keeps it"]
+    step, family = shortage.step, Family.OUT_OF_MEMORY
+    return ReplayResult(
+        verdict=Verdict.REPRODUCED, method=method, family=family, step=step, last_step=step, diagnosis=found
+    )
 
 
 def is_jobs_fault(found: ReplayResult) -> bool:

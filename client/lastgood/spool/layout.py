@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from lastgood.settings import Settings
-from lastgood.system.processes import memory_limit
+from lastgood.system.memory import memory_limit
 
 FOLDER_PREFIX = "lastgood-spool-"
 
@@ -61,16 +61,17 @@ RINGS = {  # name: slots, bytes per slot
     "events": (128, 4096),
     "fetching": (2, 8192),
     "counts": (2, 256),
+    "memory": (STEP_SLOTS, 320),
 }
 ROW_WIDTH = 32  # float64 cells per step in VALUES: the commit word, then what the device measured
 FIXED_BYTES = sum(slots * size for slots, size in RINGS.values()) + STEP_SLOTS * ROW_WIDTH * 8
 
-_SHARED_MEMORY = Path("/dev/shm")
+SHARED_MEMORY = Path("/dev/shm")
 _ROOMY = 512 << 20
 
 
 def roots(settings: Settings) -> list[Path]:
-    return [settings.spool_dir] if settings.spool_dir else [_SHARED_MEMORY, Path(tempfile.gettempdir())]
+    return [settings.spool_dir] if settings.spool_dir else [SHARED_MEMORY, Path(tempfile.gettempdir())]
 
 
 def choose(settings: Settings, local_ranks: int) -> tuple[Path, int]:

@@ -70,12 +70,13 @@ def describe_error(error: BaseException, outer: Iterable[frames.Frame] = ()) -> 
     ]
     chosen, kind = chain[known[-1] if known else 0], kinds[known[-1] if known else 0]
     # Dataset code runs on the host under CUDA too, so its IndexError stands for no assert.
-    in_loader = _is_loaders(chosen) and kind.family != Family.OUT_OF_MEMORY
+    in_loader = _is_loaders(chosen)
+    family = None if in_loader and kind.family != Family.OUT_OF_MEMORY else kind.family
     name, message, place = _as_raised(chosen, chain[: chain.index(chosen)][::-1], outer)
     return ErrorReport(
         type=name,
         message=message[:2000],
-        family=Family.STALL if isinstance(chosen, LoaderHang) else None if in_loader else kind.family,
+        family=Family.STALL if isinstance(chosen, LoaderHang) else family,
         on_device=kind.on_device,
         peer_lost=any(kind.peer_lost for kind in kinds),
         interrupted=any(isinstance(link, KeyboardInterrupt) for link in chain),
@@ -83,6 +84,7 @@ def describe_error(error: BaseException, outer: Iterable[frames.Frame] = ()) -> 
         by_policy=isinstance(chosen, BadBatchError),
         at_gate=isinstance(chosen, StoppedAtGateError),
         in_loader=in_loader,
+        pool=kind.pool,
         place=place,
         traceback="".join(traceback.format_exception(chosen, chain=False))[-8000:],
     )
@@ -102,5 +104,7 @@ def is_worth_a_replay(error: ErrorReport, good_steps: int) -> bool:
 
 def signature(error: ErrorReport) -> str:
     """The same for two errors of one cause, whatever values their messages give."""
+    if error.pool:  # which allocation fails is a matter of chance
+        return f"out of {error.pool} memory"
     place = Place() if error.type == LoaderHang.__name__ else error.place or Place()  # which is anywhere in its loop
     return f"{error.type} {place.file}:{place.line} {place.inner}"

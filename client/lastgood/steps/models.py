@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lastgood.records.memory import ModelBytes
 from lastgood.tensors import torch_private
+from lastgood.tensors.memory import model_bytes
 
 
 class Weight(NamedTuple):
@@ -150,6 +152,9 @@ class Models:
             self.has_float16 = any(each.tensor.dtype is torch.float16 for each in self._weights)
             self.revision += 1
         return self._weights
+
+    def size(self, *, on_gpu: bool) -> ModelBytes:
+        return model_bytes([weight.tensor for weight in self.weights()], self.optimizers().values(), on_gpu)
 
     def _collect(self) -> list[Weight]:
         optimized = {}

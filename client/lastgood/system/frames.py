@@ -1,4 +1,4 @@
-"""Reads Python's frames: the only module that does. Nothing that a rank calls here changes one."""
+"""Reads Python's frames: the only module that does. Nothing that a rank calls here changes one that still runs."""
 
 import contextlib
 import functools
@@ -9,9 +9,10 @@ import re
 import signal
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from types import CodeType, FrameType, TracebackType
+from types import CodeType, FrameType, ModuleType, TracebackType
 from typing import Any, NamedTuple
 
 from lastgood.records.places import Excerpt, LibraryPlace, Place
@@ -26,6 +27,7 @@ _FUNCTION = 1  # CO_OPTIMIZED
 _SCRIPT_FOLDERS = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user"))  # of pip's commands
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/(\w+)")
 CELL = "<cell {}>"
+LazyPlace = Callable[[], Place | None]
 
 _installed: dict[str, set[str]] = {}
 cell_names: dict[str, str] = {}  # by the file name that a notebook's kernel compiles a cell under
@@ -147,6 +149,11 @@ def is_users(file: str) -> bool:
     return not is_library(file) and not _is_generated(file)
 
 
+def is_users_module(module: object) -> bool:
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return isinstance(file, str) and is_users(file)
+
+
 def stack() -> Iterator[Frame]:
     """The caller's frames, from the innermost out."""
     return _outward(sys._getframe(1))
@@ -228,6 +235,30 @@ def first_of_user(places: Iterable[tuple[str, int, str]]) -> Place | None:
 
 def here() -> Place | None:
     return first_of_user((frame.file, frame.line, frame.function) for frame in stack())
+
+
+def follow_lines(running: list[FrameType], after_line: Callable[[LazyPlace], None]) -> None:
+    """Tells of the end of each line of the user's, and of these frames. Never for a rank, like `ReplayFrame`."""
+    last: list[Frame] = []
+
+    def place() -> Place | None:
+        return first_of_user((frame.file, frame.line, frame.function) for frame in last)
+
+    def trace(live: FrameType, event: str, _argument: object) -> Any:
+        if event == "call":
+            return trace if is_users(live.f_code.co_filename) else None
+        after_line(place)
+        last[:] = _outward(live.f_back if event == "return" else live)
+        return trace
+
+    for live in running:
+        live.f_trace = trace
+    sys.settrace(trace)
+
+
+def release_variables(error: BaseException) -> None:
+    """Frees the variables of the functions that an error has ended. Its traceback would keep their tensors."""
+    traceback.clear_frames(error.__traceback__)
 
 
 def traceback_to_user(frames: list[Frame]) -> TracebackType | None:

@@ -1,9 +1,7 @@
 """Names a process for good: a pid alone is reused."""
 
-import contextlib
 import os
 import signal
-from collections.abc import Iterator
 from pathlib import Path
 
 FATAL_SIGNALS = (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)  # of its own making
@@ -66,34 +64,3 @@ def is_run_alive(run: str | None) -> bool:
 def resident_bytes(pid: int) -> int:
     fields = _status(pid)
     return int(fields[21]) * os.sysconf("SC_PAGE_SIZE") if fields else 0
-
-
-def _memory_groups() -> Iterator[tuple[Path, int, bool]]:
-    """The folder and limit of each cgroup that bounds this process's memory, and whether it is of version 1."""
-    try:
-        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, group in groups:
-        for inner in (Path(group), *Path(group).parents) if controllers in ("", "memory") else ():
-            folder, name = Path(f"/sys/fs/cgroup/{controllers}{inner}"), "limit_in_bytes" if controllers else "max"
-            with contextlib.suppress(OSError, ValueError):
-                yield folder, int((folder / f"memory.{name}").read_text()), bool(controllers)
-
-
-def memory_limit() -> int:
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(group[1] for group in _memory_groups())])
-
-
-def _figures(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
-
-
-def free_memory() -> int:
-    """What this process's cgroups and its node can still give. Cached files that are not in use count as free."""
-    free = _figures(Path("/proc/meminfo"))["MemAvailable:"] << 10
-    for folder, limit, is_old in _memory_groups():
-        used = int((folder / ("memory.usage_in_bytes" if is_old else "memory.current")).read_text())
-        cached = _figures(folder / "memory.stat").get("total_inactive_file" if is_old else "inactive_file", 0)
-        free = min(free, limit - used + cached)
-    return free

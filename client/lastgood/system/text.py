@@ -25,3 +25,14 @@ def plural(count: int, noun: str) -> str:
 def some(items: Sequence[str], most: int, separator: str = ", ") -> str:
     """The first items of a list, and how many are left out."""
     return separator.join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def size_text(size: float) -> str:
+    power = min(4, max(0, int(abs(size)).bit_length() - 1) // 10)
+    value = size / 1024**power
+    return f"{value:.{0 if power == 0 or value >= 10 else 1}f} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
+def duration(seconds: float) -> str:
+    unit, name = (3600, "hour") if seconds >= 7200 else (60, "minute") if seconds >= 120 else (1, "second")
+    return plural(max(1, round(seconds / unit)), name)

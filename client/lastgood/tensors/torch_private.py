@@ -1,6 +1,7 @@
 """The private torch APIs that lastgood uses. tests/hook/test_torch_private.py fails when torch changes one."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -142,6 +143,24 @@ def backward_node() -> Any:
 
 def number_of(node: Any) -> int:
     return node._sequence_nr()
+
+
+def saved_tensors(node: Any) -> list[torch.Tensor]:
+    """What an autograd node still keeps for its backward pass."""
+    found: list[Any] = []
+    for name in _saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # that pass has freed it
+            found += value if isinstance(value := getattr(node, name), tuple) else [value]
+    return [value for value in found if isinstance(value, torch.Tensor)]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [
+        name.removeprefix("_raw")
+        for name in dir(kind)
+        if name.startswith("_raw_saved_") and name != "_raw_saved_tensors"
+    ]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

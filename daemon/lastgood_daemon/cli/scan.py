@@ -59,6 +59,8 @@ def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
         incident = rerun.with_result(bundle, replace(result, diagnosis=replay.diagnose(result)))
     if incident.origin in (Origin.MODEL, Origin.HARDWARE):
         return driver.refusal(f"the incident's origin is the {incident.origin}, so no sample is to blame")
+    if incident.leak or incident.no_batch_fits:
+        return driver.refusal("the job's memory would run out with good samples too, so none is to blame")
     if short := incident.short_batch:
         return driver.refusal(f"the incident's batch of {short.size} fails with any samples, so none is to blame")
     return driver.scan(launcher, driver.for_incident(plan, bundle, incident))
@@ -99,7 +101,9 @@ def _lines(report: ScanReport) -> list[str]:
         if count > _LISTED_PER_CAUSE:
             lines.append(f"  and {count - _LISTED_PER_CAUSE} more; --json lists them")
     for loader in report.loaders:
-        method = {"limits": "by limits", "steps": "by guarded steps"}.get(loader.method or "", "not at all")
+        method = {"limits": "by limits", "steps": "by guarded steps", "lengths": "by length"}.get(
+            loader.method or "", "not at all"
+        )
         method = "by loading each sample" if loader.method == "limits" and loader.limits is None else method
         lines.append(f"Scanned {loader.loader.partition('/')[0]} {method}.")
     lines += [f"Not covered: {gap}" for gap in report.unknown]

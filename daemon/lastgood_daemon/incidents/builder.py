@@ -100,13 +100,15 @@ def finished(incident: Incident, recording: Recording | None) -> Incident:
     is_unbuilt = any(batch.unbuilt for batch in batches)  # so no weights had a part in it
     state_lacks = recording.weights.state_lacks if recording else None
     has_victims &= not (incident.is_survived or incident.recovered)
+    memory = recording.memory if recording and incident.family == Family.OUT_OF_MEMORY else None
+    incident = replace(incident, memory=memory)
     return replace(
         incident,
         victims=[rank for rank in incident.local_ranks if has_victims and rank not in blamed],
         epoch=step.epoch if step else incident.epoch,
         optimizer_step=step.optimizer_step if step else None,
         model=step.model if step else None,
-        weights=recording.weights.fit(incident.step) if recording and not is_unbuilt else None,
+        weights=recording.weights.fit(incident.step) if recording and not (is_unbuilt or memory) else None,
         batch=BatchOrigin(**fields_of(batches[0], BatchOrigin)) if batches else None,
         has_state=bool(recording and recording.weights.state),
         lacks=[*(text for batch in batches for text in batch.lacks), *filter(None, [state_lacks])],

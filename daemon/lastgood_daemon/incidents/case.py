@@ -128,6 +128,8 @@ class Case:
         is_drop = any(report.drop for report in self.non_finite)
         if not error or error.on_device or is_drop or (found and found.has_shown(Claim.BATCH)):
             return False
+        if self.assessment and self.assessment.family == Family.OUT_OF_MEMORY:
+            return False
         if error.family == Family.HOST_ERROR:
             return True
         # On the CPU, `tensor[7]` raises the same words as a bad index tensor. Only the trials tell them apart.

@@ -52,6 +52,12 @@ def _aborted(report: EndingReport, finding: Finding | None) -> Death | None:
     return Death(report, Family.HARDWARE, is_doubtful=True) if reasons else None
 
 
+def _is_bad_alloc(report: EndingReport, finding: Finding | None) -> bool:
+    """Whether native code aborted for want of memory, which only the log says."""
+    is_own = finding is not None and (report.world_size == 1 or finding.rank == report.rank)
+    return bool(finding and is_own and is_abort(report) and "bad_alloc" in (finding.error or ""))
+
+
 def _is_pools_own_doing(report: EndingReport, end: JobEnd) -> bool:
     """A script may catch a task's error, and a pool then kills its workers. It complains if somebody else does."""
     if error := report.ending.error:
@@ -62,6 +68,8 @@ def _is_pools_own_doing(report: EndingReport, end: JobEnd) -> bool:
 
 def _death(report: EndingReport, end: JobEnd) -> Death:
     finding, error = report.finding or end.finding, report.ending.error
+    if report.ending.out_of or _is_bad_alloc(report, finding):
+        return Death(report, Family.OUT_OF_MEMORY)
     if is_abort(report) and (death := _aborted(report, finding)):
         return death
     family = _BY_EXIT.get(report.ending.how)

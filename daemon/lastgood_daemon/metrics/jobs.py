@@ -8,7 +8,7 @@ from prometheus_client import core
 from prometheus_client.registry import Collector
 
 from lastgood.archive import urls
-from lastgood.records.kinds import FAULT_FAMILIES, Verdict
+from lastgood.records.kinds import FAULT_FAMILIES, Pool, Verdict
 from lastgood.system.text import printable
 from lastgood.version import VERSION
 from lastgood_daemon.incidents.coordinator import Coordinator
@@ -32,6 +32,14 @@ def _newest(read: Callable[[Rank], float | None]) -> Callable[[_Series], float |
 
 def _total(count: Callable[[Rank], float]) -> Callable[[_Series], float]:
     return lambda series: sum(map(count, series.ranks))
+
+
+def _by_pool(figure: str) -> Callable[[_Series], dict[str, float]]:
+    def read(series: _Series) -> dict[str, float]:
+        pools = (pool for pool in series.ranks[-1].state.pools if pool.name in tuple(Pool))
+        return {pool.name: getattr(pool, figure) for pool in pools if figure != "seconds_left" or pool.HasField(figure)}
+
+    return read
 
 
 class JobCollector(Collector):
@@ -90,6 +98,10 @@ _OF_RANK: tuple[Metric[_Series], ...] = (
     Metric(GAUGE, "rank_slow", "1 while the rank keeps its local peers waiting.", lambda series: series.is_slow),
     Metric(GAUGE, "rank_drifting", "1 once the DDP replicas on the rank's node have had different gradients.",
            lambda series: series.is_drifting),
+    Metric(GAUGE, "memory_used_bytes", "The memory in use as the newest step began.", _by_pool("used"), ("pool",)),
+    Metric(GAUGE, "memory_limit_bytes", "The most that it can be.", _by_pool("limit"), ("pool",)),
+    Metric(GAUGE, "memory_left_seconds", "The time until it runs out, while its use rises steadily.",
+           _by_pool("seconds_left"), ("pool",)),
     Metric(COUNTER, "steps", "Steps begun.", _total(lambda rank: max(rank.state.steps_begun, rank.latest.step or 0))),
     Metric(COUNTER, "non_finite_steps", "Steps with a non-finite loss or gradient.",
            _total(lambda rank: rank.non_finite_steps)),

@@ -6,7 +6,7 @@ from lastgood.records.kinds import Cause, Exit, Family, Origin, Phase
 from lastgood.records.positions import departure
 from lastgood.records.steps import is_non_finite
 from lastgood.system.text import plural, some
-from lastgood_daemon.report import words
+from lastgood_daemon.report import memory, words
 
 _IGNORE_MARKERS = (255, -1, -100)
 
@@ -173,8 +173,10 @@ def _short_batch(incident: Incident) -> str | None:
     return f"This batch has only {size}. Leave out such batches, or make the code handle them."
 
 
-def _ending(incident: Incident) -> str | None:
-    if incident.ending and incident.ending.how == Exit.OUT_OF_MEMORY:
+def _lack_of_memory(incident: Incident) -> str | None:
+    if known := memory.advice(incident):
+        return known
+    if incident.ending and incident.ending.how == Exit.OUT_OF_MEMORY and incident.origin != Origin.DATA:
         return "The kernel killed the rank for want of host memory. Use fewer loader workers, or ask for more memory."
     return None
 
@@ -213,4 +215,6 @@ def advise(incident: Incident) -> list[str]:
     if incident.origin == Origin.HARDWARE:
         return [f"Drain {incident.host} and have its GPU checked; then restart the job elsewhere."]
     of_data = (_bad_labels, _small_table, _first_non_finite, _probabilities, _spread, _short_batch)
-    return [text for rule in (*of_data, _ending, _left_the_pattern, _unused_parameters) if (text := rule(incident))]
+    return [
+        text for rule in (*of_data, _lack_of_memory, _left_the_pattern, _unused_parameters) if (text := rule(incident))
+    ]

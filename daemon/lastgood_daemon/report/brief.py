@@ -3,11 +3,12 @@
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Origin
 from lastgood.system.text import printable, some
-from lastgood_daemon.report import text
+from lastgood_daemon.report import text, words
 
 _LABELS = (
     *("stopped", "dropped", "guarded", "hang", "unused", "failure", "error"),
     *("first NaN", "first inf", "sample", "suspect", "made by", "restarts"),
+    *("growth", "leak", "workers", "others", "size"),
 )
 _MAX_ROWS, _MAX_LINE = 6, 400
 
@@ -20,6 +21,8 @@ def compose(incident: Incident, command: str | None) -> str:
 
 def finding(incident: Incident) -> str | None:
     """The diagnosis in a few words, for an alert. It holds nothing of the data, since every label is widely seen."""
+    if incident.leak:
+        return printable(f"a leak{words.at(incident.leak.place)}")[:200]
     if incident.origin == Origin.UNKNOWN:
         return None
     site = incident.failure or incident.first_non_finite

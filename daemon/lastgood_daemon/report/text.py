@@ -19,10 +19,22 @@ from lastgood.records.conclusions import (
 )
 from lastgood.records.drops import Drop
 from lastgood.records.incidents import Incident, ReplaySummary, Restarts
-from lastgood.records.kinds import CameFrom, Claim, Exit, Family, NonFinite, Origin, Phase, Role, SourceKind, Verdict
+from lastgood.records.kinds import (
+    CameFrom,
+    Claim,
+    Exit,
+    Family,
+    NonFinite,
+    Origin,
+    Phase,
+    Pool,
+    Role,
+    SourceKind,
+    Verdict,
+)
 from lastgood.records.places import Site
 from lastgood.system.text import plural, printable, some
-from lastgood_daemon.report import hangs, words
+from lastgood_daemon.report import hangs, memory, words
 
 Row = tuple[str, str]
 
@@ -161,16 +173,22 @@ def _made_by(made_by: MadeBy) -> str:
 
 
 def _job_error(incident: Incident) -> Iterator[Row]:
-    if (error := incident.error) and not error.at_gate:
+    ending, error = incident.ending, incident.error
+    if ending and incident.family == Family.OUT_OF_MEMORY and (ending.signal or ending.out_of == Pool.PROCESS):
+        yield "error", f"it crashed at its memory limit{words.at(error.place if error else None)}"
+    elif ending and ending.out_of:
+        yield "error", "the kernel's out-of-memory killer ended a loader worker"
+    elif error and not error.at_gate:
         doubt = " (raised late, so maybe not its line)" if error.on_device else ""
         said = error.message.partition(". " if error.family == Family.UNUSED_PARAMETERS else "\n")[0]
+        said = "an allocation did not fit" if error.pool and incident.memory else said  # its figures have their row
         yield "error", f"{error.type}: {said}{words.at(error.place)}{doubt}"
-    elif (ending := incident.ending) and (ending.signal or ending.how in _ENDINGS):
+    elif ending and (ending.signal or ending.how in _ENDINGS):
         yield "error", _ENDINGS.get(ending.how) or f"it died of a signal: {ending.signal}"
     elif incident.non_finite and not (incident.first_non_finite or incident.drop):
         overflow = incident.non_finite == NonFinite.OVERFLOW
         yield "error", "GradScaler skips every step" if overflow else f"the {incident.non_finite} is not finite"
-    if incident.family != Family.NON_FINITE and not incident.recovered:
+    if incident.family != Family.NON_FINITE and not (incident.recovered or incident.memory):
         yield "family", f"{incident.family}: {incident.family.meaning}"
 
 
@@ -209,15 +227,19 @@ def rows(incident: Incident) -> Iterator[Row]:
         yield "hang", hangs.describe(incident.positions, incident.rank)
     if incident.error and incident.error.unused:
         yield "unused", _unused(incident.error.unused, incident.rank)
+    elif incident.failure and incident.memory and is_reproduced:
+        yield "failure", f"an allocation did not fit{words.at_and_inside(incident.failure)}"
     elif incident.failure:
         is_other = incident.verdict == Verdict.DIFFERENT_FAILURE and not incident.failure.operand
         yield "in replay" if is_other else "failure", _failure(incident.failure)
-    if not incident.failure or not is_reproduced:
+    if not incident.failure or not is_reproduced or (incident.memory and not incident.error):
         yield from _job_error(incident)
     if incident.first_non_finite:
         has_loader = not incident.batch or incident.batch.kind == SourceKind.LOADER
         yield from _first_non_finite(incident.first_non_finite, incident.made_by is not None, has_loader)
+    yield from memory.rows(incident)
     yield from _samples(incident.samples)
+    yield from memory.length_rows(incident)
     for suspects in incident.drop.suspects or () if incident.drop and not incident.samples else ():
         yield "suspect", f"{describe_suspects(suspects)}. No replay has tested that"
     if incident.made_by:
@@ -272,7 +294,10 @@ def rows(incident: Incident) -> Iterator[Row]:
 
 def next_step(incident: Incident, daemon: str | None, name: str | None = None, where: str = "--daemon") -> Row:
     target = shlex.quote(name or incident.id) + (f" {where} {shlex.quote(daemon)}" if daemon else "")
-    if incident.batch and incident.origin != Origin.HARDWARE:
+    if incident.long_sample or incident.leak:
+        return "next", f"lastgood {'scan' if incident.long_sample else 'replay'} {target}"
+    is_told = incident.memory is not None and bool(incident.memory.workers or incident.verdict != Verdict.NOT_REPLAYED)
+    if incident.batch and incident.origin != Origin.HARDWARE and not is_told:
         flag = {Verdict.REPRODUCED: " --pdb", Verdict.NOT_REPLAYED: " --diagnose"}.get(incident.verdict, "")
         flag += " --replay-network" if incident.replay and incident.replay.lacked_network else ""
         return "next", f"lastgood replay {target}{flag}"

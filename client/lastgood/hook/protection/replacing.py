@@ -1,5 +1,7 @@
 """What `--on-fault skip` gives a training loop in place of an exception from its loader or its model."""
 
+from collections.abc import Callable
+
 import torch
 
 from lastgood.batches.sources import Fetch
@@ -7,12 +9,14 @@ from lastgood.guards.handlers import would_be_caught
 from lastgood.guards.rebuild import rebuild
 from lastgood.guards.spares import Spares
 from lastgood.hook.protection.skips import MAX_NAMED, Skip, Skips
-from lastgood.records.kinds import Family
+from lastgood.records.kinds import Family, Pool
+from lastgood.records.memory import Growth
 from lastgood.records.spool import Notice
 from lastgood.steps.errors import describe_error, is_worth_a_replay
 from lastgood.steps.observer import Inputs
 from lastgood.steps.tracker import StepTracker
 from lastgood.system import frames
+from lastgood.system.text import size_text
 from lastgood.system.warnings import warn_once
 
 _SPARE_BYTES = 256 << 20
@@ -28,17 +32,26 @@ def _is_transient(error: BaseException | None) -> bool:
 
 
 class Replacer:
-    def __init__(self, tracker: StepTracker, skips: Skips) -> None:
+    def __init__(self, tracker: StepTracker, skips: Skips, growth_of: Callable[[Pool], Growth | None]) -> None:
+        self._growth_of = growth_of
         self._tracker, self._skips, self._training = tracker, skips, skips.training
         self._spares = Spares(_SPARE_BYTES)
 
     def _may_be_data(self, error: Exception) -> bool:
         found = describe_error(error)
         is_other = found.on_device or found.peer_lost or found.interrupted or found.by_policy
-        if is_other or (found.family and not found.family.is_assert) or frames.raised_by_signal_handler(error):
+        is_other |= bool(found.family and not found.family.is_assert and (found.in_loader or not found.pool))
+        if is_other or frames.raised_by_signal_handler(error):
             return False
         is_scripts = would_be_caught(type(error), fetched_at=self._training.fetched_at)
-        return is_worth_a_replay(found, good_steps=1) and not is_scripts
+        return not is_scripts and (self._may_be_too_large(found.pool) if found.pool else is_worth_a_replay(found, 1))
+
+    def _may_be_too_large(self, pool: Pool) -> bool:
+        """Whether the batch may be at fault, and not a leak, which dropping batches would only hide."""
+        if growth := self._growth_of(pool):
+            rise = f"has grown by {size_text(growth.per_step)} a step since step {growth.from_step}"
+            warn_once("leak", f"this step does not fit, and is not skipped: the use of {pool.noun} {rise}")
+        return growth is None
 
     def mend(self, fetch: Fetch, error: Exception) -> bool:
         """Puts a batch in the fetch, or leaves the error to the script. Raises BadBatchError over the budget."""

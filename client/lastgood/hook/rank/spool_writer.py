@@ -46,7 +46,7 @@ class SpoolWriter:
             self._create_folders()
             self._rings = [RingWriter(self.folder, name) for name in layout.RINGS]
             self.fetches, self.steps, self.ends, self.rng, self.rates, self._events, *rest = self._rings
-            self.fetching, self.counts = rest
+            self.fetching, self.counts, self.memory = rest
             self.values = Values(self.folder)
             documents.write(self.folder / layout.IDENTITY, self.identity)
             self.ending = EndingWriter(self.folder)

@@ -95,7 +95,8 @@ class Baseline:
     def raised(self, delivery: Delivery, error: ErrorReport) -> None:
         if not (delivery.step and self.is_guarded(delivery, self._player.tracker.steps)):
             return
-        if error.type == self._plan.error_type and delivery.step is self._failing:
+        is_jobs = error.type == self._plan.error_type or (self._plan.limits_room and error.pool)
+        if is_jobs and delivery.step is self._failing:
             self._found.no_violation, self._result.raised = True, signature(error)
             if error.family == Family.NON_FINITE and (first := self.newest_non_finite):  # anomaly mode stopped at it
                 self._found.first_non_finite = replace(first, source=frames.source_around(first))

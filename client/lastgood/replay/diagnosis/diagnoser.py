@@ -132,9 +132,11 @@ class Diagnoser(Player):
     def forward_failed(self, module: torch.nn.Module, error: Exception, is_inside_ddp: bool) -> Inputs | None:
         """Answers the job's own exception with inputs that the model has taken well, so that the script goes on."""
         self._spares.forget_failed(module)
+        self.lift_room()
         described = describe_error(error, outer=frames.callers())
         line = described.place and (described.place.file, described.place.line)
-        if (described.type, line) != (self.plan.error_type, self.plan.error_line) or not self._trials.catches_errors:
+        is_jobs = (described.type, line) == (self.plan.error_type, self.plan.error_line)
+        if not (is_jobs or (self.room and described.pool)) or not self._trials.catches_errors:
             return None
         if self._phase is self._baseline and self.current.step is not self._failing:
             return None

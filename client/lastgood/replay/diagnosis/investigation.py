@@ -4,6 +4,7 @@ It decides nothing by chance, so a new process can resume it from the list of ou
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from lastgood.replay.runtime.player import Player
 
 TrialSequence = Generator[Trial, bool | None, None]
 _STARTUP = Trial("trying the start-up weights", weights="startup")
+_DONORS_FOR_MEMORY = 3  # most samples are short, and each trial that fails may cost a process
 _STEP_IN = "look at the failing op's inputs with `lastgood replay --pdb`"
 
 
@@ -53,11 +55,13 @@ class Investigation:
         if claims.is_from_outside(self._found) and self._failing.batches[0].kind == SourceKind.INPUTS:
             return
         good = Trial("trying the last good batch", self._good_batches())
-        if self._by_error and not (yield from self._passes_in_its_place(good)):
+        # The first batch of a job may be too large too, and then its own samples are the control.
+        needs_good_batch = self._by_error and bool(good.batches or not self._player.room)
+        if needs_good_batch and not (yield from self._passes_in_its_place(good)):
             return
         if not (yield from self._lab.calibrate(good)):
             return
-        if self._by_error:
+        if needs_good_batch:
             if not (yield from self._passes_in_its_place(good)):  # now in a step that is known to reach the error
                 return
             claims.support(self._found, Claim.BATCH, "the last good batch passes in its place")
@@ -72,8 +76,9 @@ class Investigation:
 
     def _passes_in_its_place(self, good: Trial) -> Generator[Trial, bool | None, bool]:
         if (fails := (yield from self._lab.fails(good)) if good.batches else None) is not False:
-            self._found.good_batch_fails = bool(fails)
-            claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
+            self._found.good_batch_fails, self._found.no_batch_fits = bool(fails), bool(fails and self._player.room)
+            if not self._found.no_batch_fits:
+                claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
         return fails is False
 
     def _needs_recorded_weights(self) -> Generator[Trial, bool | None, bool]:
@@ -141,7 +146,9 @@ class Investigation:
         passes = found.origin == Origin.DATA
         if good and not passes:
             passes = (yield from self._lab.fails(Trial("trying the last good batch", good))) is False
-        if not passes:
+        if not passes and self._player.room:
+            found.no_batch_fits = True
+        elif not passes:
             tried = "every batch that was tried fails" + (", the last good one too" if good else "")
             claims.withhold(found, Claim.ORIGIN, f"{tried}, so the cause may be in the code", _STEP_IN)
         elif (yield from self._lab.fails(AS_RECORDED)):
@@ -170,7 +177,8 @@ class Investigation:
             batches.use_fetched_samples()
         elif batches.moved and not batches.samples:
             batches.forget_indices()
-        for keep, passing in batches.candidates(good):
+        most = _DONORS_FOR_MEMORY if self._player.room else None
+        for keep, passing in itertools.islice(batches.candidates(good), most):
             if (yield from self._try_rows(key, keep, [])) is False:
                 self._blame(Origin.DATA, _reason(passing))
                 test = functools.partial(self._try_rows, key, keep)

@@ -15,7 +15,7 @@ from lastgood.records.conclusions import BadOperand, DatasetFacts, Diagnosis, Sa
 from lastgood.records.kinds import Claim, Family, Phase
 from lastgood.records.places import OpPlace
 from lastgood.replay import claims
-from lastgood.replay.diagnosis import bad_files, batch_facts, draws, made_by, partners, random_steps, tokens
+from lastgood.replay.diagnosis import bad_files, batch_facts, draws, lengths, made_by, partners, random_steps, tokens
 from lastgood.replay.diagnosis.experiments import Outcome, Trial
 from lastgood.replay.diagnosis.search import BadRows
 from lastgood.replay.diagnosis.trial_batches import TrialBatches
@@ -53,7 +53,8 @@ class SampleInquiry:
         if not bad.complete and (gap := f"whether other samples fail too: {bad.problem}") not in found.unknown:
             found.unknown.append(gap)
         regrouped = self._player.tracker.regrouped
-        if (loader := self._loader or (regrouped and regrouped.loader())) and loader.dataset is not None:
+        loader = None if self._player.room else self._loader or (regrouped and regrouped.loader())
+        if loader and loader.dataset is not None:
             self._player.progress("tracing the samples through the dataset")
             self._trace(loader.dataset, batch, operand)
         if self._loader is not None and batches.indices:
@@ -64,7 +65,7 @@ class SampleInquiry:
                 claims.withhold(found, Claim.BLAME, "it could not be fetched again, so it may depend on the draw")
             if self._loader is not None and batches.indices:
                 self._name(field_name if operand and batches.samples else None)
-                yield from self._find_bad_files(bad.rows)
+                yield from self._measure(bad.rows) if self._player.room else self._find_bad_files(bad.rows)
             elif self._may_quote:
                 self._name_in_stream(batch)
         self._player.save()
@@ -103,6 +104,16 @@ class SampleInquiry:
         is_text = "input_ids" in name or (operand.family == Family.INDEX_RANGE and name.endswith("[0]"))
         for sample in self._found.samples[:_MAX_SHOWN_SAMPLES] if field.shape[:1] == (self._batches.row_count,) else ():
             sample.token = tokens.describe(field[sample.row], operand, is_text)
+
+    def _measure(self, bad_rows: list[int]) -> Inquiry:
+        batches = self._batches
+
+        def fails(sample: Any) -> Outcome:
+            return self._try_batch(lambda: batches.among_good(sample, bad_rows), "trying the sample cut shorter")
+
+        if batches.samples:
+            sample = batches.samples[self._positions[self._found.samples[0].row]]
+            self._found.long_sample = yield from lengths.measure(sample, batches.good_samples(bad_rows), fails)
 
     def _find_bad_files(self, bad_rows: list[int]) -> Inquiry:
         """Finds each sample's bad file. Only for a stored value: else any other file may pass by luck."""

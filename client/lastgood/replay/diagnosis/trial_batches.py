@@ -156,9 +156,12 @@ class TrialBatches:
         self.indices = self.fetched = None
         self.moved, self.note = {}, "the collate function reorders the samples, so a row does not tell which it holds"
 
+    def good_samples(self, bad_rows: list[int]) -> list[Any]:
+        return self._good or [other for row, other in enumerate(self.fetched or ()) if row not in bad_rows]
+
     def among_good(self, sample: Any, bad_rows: list[int]) -> Any:
         """A batch of good samples, and this one in its first row unless it is None."""
-        good = self._good or [other for row, other in enumerate(self.fetched or ()) if row not in bad_rows]
+        good = self.good_samples(bad_rows)
         if not good and (sample is None or self.size > 1):
             raise rows.NotByRowsError("there is no good sample")
         first = [] if sample is None else [sample]

@@ -92,7 +92,7 @@ class Feeder:
             else:
                 yield self.batches.load(due.batch, loader, self._plan.refetch), delivery
         if recorded_pass is None:
-            yield from self._fill_pass(key, loader, pass_)
+            yield from self.fill_pass(key, loader, pass_)
 
     def _fillers(self, key: str | None, loader: Loader) -> Supply:
         """Batches that only move the script along: a good one again and again, or else the loader's own."""
@@ -103,7 +103,7 @@ class Feeder:
         else:
             yield from ((batch, Delivery()) for batch in loader.start())
 
-    def _fill_pass(self, key: str | None, loader: Loader, pass_: Pass) -> Supply:
+    def fill_pass(self, key: str | None, loader: Loader, pass_: Pass) -> Supply:
         length = loader.length or self.schedule.stream_length(key, pass_.number, pass_.earlier_batches)
         for count, filler in enumerate(self._fillers(key, loader), 1):
             yield filler

@@ -26,6 +26,7 @@ from lastgood.replay.runtime import state
 from lastgood.replay.runtime.coasting import Coasting
 from lastgood.replay.runtime.feeder import Delivery, Feeder, Supply
 from lastgood.replay.runtime.recorded import Recorded
+from lastgood.replay.runtime.room import Room
 from lastgood.replay.runtime.schedule import DueBatch
 from lastgood.replay.runtime.shards import ShardLoader
 from lastgood.replay.standins import own_gpu, rank_zero
@@ -58,6 +59,8 @@ class Player(Observer):
         self._model_number = max((step.model.number for step in self.wanted if step.model), default=1)
         self._loaded_snapshot: Snapshot | None = None
         self._odd_weights: dict[int, tuple[int, int]] = {}  # as that step began
+        shortage = self.recording.memory if plan.limits_room else None
+        self.room = Room(shortage, self.models) if shortage else None
         if plan.coasts:
             Coasting(self.models, lambda: self.current.step is None and not (self.result.ran or loading.is_active))
 
@@ -81,6 +84,7 @@ class Player(Observer):
 
     def fetch_starting(self, pass_: Pass) -> None:
         self.network.clear()
+        self.lift_room()
 
     def fetched(self, fetch: Fetch) -> None:
         self.feeder.feed_loose(fetch)
@@ -94,6 +98,8 @@ class Player(Observer):
         if (batch := fetch.payload.batch) and (step := fetch.payload.step):
             fetch.pass_.at_fetch |= step.at_fetch and not batch.in_order
             rng.restore(self.recorded.rng(batch.rng))
+            if self.room and not step.begun:
+                self.room.impose(step)
 
     def active_delivery(self, error: BaseException | None = None) -> Delivery:
         """Whose work is running, or raised `error`. Code that leads up to a batch's forward pass is that batch's."""
@@ -143,6 +149,16 @@ class Player(Observer):
             state.hold_weights(self.models)  # so many steps on one batch could make it diverge
         if self.current.step:
             self._odd_weights = state.count_non_finite(self.models.trained())
+            if self.room:
+                self.room.impose(self.current.step)
+
+    def lift_room(self) -> None:
+        if self.room:
+            self.room.lift()
+
+    def optimizer_stepping(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.room and not self.room.covers_update:
+            self.room.lift()
 
     def restore(self, step: RecordedStep, test: Any) -> None:
         earlier = [snapshot for snapshot in self.recording.weights.snapshots if snapshot.step <= step.step]
@@ -177,7 +193,7 @@ class Player(Observer):
 
     def _counts_bad_gradients(self) -> bool:
         """Whether one that is not finite is a fault in the open step."""
-        if not (self.tracker.step and self.current.step):
+        if self.room or not (self.tracker.step and self.current.step):  # looking would take memory
             return False
         values = StepValues(gradient_norm=math.nan, loss_scale=None if self.tracker.step.scale is None else 1)
         return judge(values, counts_overflow=self.plan.counts_overflow) is not None
@@ -196,6 +212,7 @@ class Player(Observer):
                     self.went_non_finite(what, [bad])
 
     def step_ended(self, step: Step) -> None:
+        self.lift_room()
         if recorded := self.current.step:
             self.loss_found(step)
             if step.optimized and (bad := state.newly_non_finite(self.models.trained(), self._odd_weights)):
@@ -221,6 +238,7 @@ class Player(Observer):
         self.finish()
 
     def failed(self, error: BaseException) -> NoReturn:
+        self.lift_room()
         delivery, described = self.active_delivery(error), describe_error(error)
         if self.tracker.step and delivery is self.current and not described.on_device:
             self.loss_found(self.tracker.step)  # the script may have raised because of it
@@ -238,6 +256,7 @@ class Player(Observer):
         self.finish()
 
     def broke(self, error: Exception) -> None:
+        self.lift_room()
         if (described := describe_error(error)).on_device:
             self.script_failed(self.current, described)
         self.give_up(f"lastgood's own error: {error!r:.300}\n{described.traceback}")

@@ -32,6 +32,8 @@ def for_incident(plan: ScanPlan, bundle: Bundle, incident: Incident) -> ScanPlan
         contents=plan.contents and bundle.recording.contents,
         error_type=incident.error.type if incident.error and failure and not failure.operand else None,
         source=incident.source,
+        long_sample=incident.long_sample if incident.long_sample and incident.long_sample.fits else None,
+        limits_room=incident.memory is not None,
         period=incident.period or 1,
         bad_field=next((sample.field for sample in incident.samples), None),
         refetch_fails=incident.refetch_fails,

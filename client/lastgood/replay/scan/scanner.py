@@ -186,6 +186,9 @@ class Scanner(Player):
         donor, scan.size = None, size
         if self._entry and self._entry.unbuilt:
             return self._by_loading(self._entry, sweep, scan)
+        if self.plan.long_sample:
+            scan.method = "lengths"
+            return sweep.by_length(self.plan.long_sample)
         if self.plan.error_type:
             scan.method = "steps"  # no limit stands for an exception
         if scan.method is None:

@@ -1,4 +1,4 @@
-"""The two ways through a dataset: checking batches against limits, and stepping on them under the guard."""
+"""The ways through a dataset: checking samples against limits or a length, and stepping on them under the guard."""
 
 import functools
 from collections.abc import Callable, Generator, Sequence
@@ -11,9 +11,11 @@ from lastgood.batches.loaders import Loader
 from lastgood.batches.structure import take_apart
 from lastgood.guards.limits import Breach, Limit, screen
 from lastgood.guards.repair import rows_of
+from lastgood.records.memory import LongSample
 from lastgood.records.scans import BatchFault, FailingSample
 from lastgood.replay.diagnosis import batch_facts, search
 from lastgood.replay.diagnosis.draws import Check, fails_again, fails_often, spoils_others
+from lastgood.replay.diagnosis.lengths import shapes_in
 from lastgood.replay.scan import chunks
 from lastgood.replay.scan.chunks import Chunk
 from lastgood.replay.scan.failing_samples import FailingSamples
@@ -45,7 +47,9 @@ class Sweep:
 
         With `tolerated` None, NaN is not looked for. All must collate with `good`.
         """
-        inspect = functools.partial(self._inspect, limits, tolerated)
+        self._inspect_all(functools.partial(self._inspect, limits, tolerated), good)
+
+    def _inspect_all(self, inspect: chunks.Inspect, good: list[Any] | None = None) -> None:
         for draw in range(self.draws):
             for chunk in chunks.read(self.loader, draw, inspect=inspect, good=good):
                 self._note_unloadable(chunk, draw)
@@ -57,6 +61,20 @@ class Sweep:
                     self.failing.doubt(position)
                 if chunk.positions:
                     self.progress(draw, chunk.positions[-1] + 1)
+
+    def by_length(self, long: LongSample) -> None:
+        """Lists the samples that are longer than the incident's was when it fitted."""
+        cause = f"{long.path} is longer than {long.fits}, the most that was seen to fit"
+
+        def inspect(chunk: Chunk) -> list[FailingSample]:
+            shapes = (shapes_in(sample).get(long.path, ()) for sample in chunk.samples or ())
+            return [
+                FailingSample(position=position, cause=cause, values=[shape[long.side]])
+                for position, shape in zip(chunk.positions, shapes, strict=False)
+                if len(shape) > long.side and shape[long.side] > (long.fits or 0)
+            ]
+
+        self._inspect_all(inspect)
 
     def _inspect(self, limits: list[Limit], tolerated: set[str] | None, chunk: Chunk) -> list[FailingSample]:
         def breaches(batch: Any, size: int) -> list[Breach]:

@@ -5,9 +5,10 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from lastgood.bundle.manifest import Bundle
+from lastgood.bundle.manifest import MEMORY_HISTORY, Bundle
 from lastgood.records.gpus import GpuHistory, Telemetry
 from lastgood.records.kinds import Family
+from lastgood.records.memory import MemoryHistory, Shortage
 from lastgood.records.steps import StepHistory, StepStatistics
 from lastgood_daemon.report.page import plots
 from lastgood_daemon.report.page.plots import Chart, Line
@@ -50,6 +51,15 @@ def _ranges(steps: list[StepStatistics], rank: int, is_lead: bool) -> dict[str, 
     return lines
 
 
+def _memory_chart(bundle: Bundle, memory: Shortage) -> Chart | None:
+    points: list[plots.Point] = [
+        (step, used / 2**20) for step, used in bundle.load(MemoryHistory, MEMORY_HISTORY).levels
+    ]
+    line = Line(bundle.incident.rank or 0, points, is_lead=True)
+    title = f"Use of {memory.pool.noun} between steps, and its limit, MiB"
+    return plots.chart(title, [line], memory.step, "step {:.0f}", [memory.limit / 2**20])
+
+
 def statistics(bundle: Bundle) -> Statistics | None:
     incident = bundle.incident
     culprit, fault = incident.rank, incident.step or None
@@ -73,6 +83,8 @@ def statistics(bundle: Bundle) -> Statistics | None:
     limits = [limit for limit in (bounds.low, bounds.high) if limit is not None] if bounds else []
     for name in sorted(ranges, key=lambda name: name != field)[:_MAX_FIELDS]:
         charts.append(plots.chart(f"Range of {name}", ranges[name], fault, "step {:.0f}", limits * (name == field)))
+    if incident.memory and MEMORY_HISTORY in bundle.files:
+        charts.insert(0, _memory_chart(bundle, incident.memory))
     drawn = list(filter(None, charts))
     moment = "last step before the stall" if incident.family is Family.STALL else "failing step"
     how = "A cross is a value that is not finite." * any(trace.crosses for chart in drawn for trace in chart.traces)

@@ -25,6 +25,8 @@ def source(bundle: Bundle) -> list[tuple[str, Excerpt, int | None]]:
     """The excerpts, each with its title and the line to mark in it."""
     incident, excerpts = bundle.incident, {}
     places = {"Made": incident.made_by, "First not finite": incident.first_non_finite, "Failed": incident.failure}
+    if (leak := incident.leak) and leak.place and leak.source:
+        excerpts[leak.place.file, leak.place.line] = f"Kept{words.at(leak.place)}", leak.source, leak.place.line
     for title, place in places.items():
         if place and place.file and (place.source or (place.code and (place.file, place.line) not in excerpts)):
             title += words.at(place) + (f", in {place.function}" if place.function else "")
