@@ -97,6 +97,7 @@ class Typed(nn.ModuleList):
 
 
 def count(case: str) -> dict[str, Any]:
+    from lastgood.hook import memory
     from lastgood.hook.device import devices
     from lastgood.hook.install import install
     from lastgood.hook.state.weights import WeightCopier
@@ -104,6 +105,7 @@ def count(case: str) -> dict[str, Any]:
 
     if case != "on_host":
         device, WeightCopier.keep = stand_in(), lambda *_, **__: None
+        memory.gpu_use, memory.gpu_limit = lambda _: (0, 0), lambda _: 1 << 30
         devices.device_for = lambda tensor: device if is_on_device(tensor) else None
     counting, run = Counting(), boundary.run
     boundary.run = lambda work, *arguments: run(counting.around, work, *arguments)

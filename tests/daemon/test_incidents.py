@@ -79,8 +79,8 @@ def test_out_of_memory_a_kernel_kill_and_a_kill_are_told_apart(node, ending, fam
     job = node.job()
     job.die(ending)
     (found,) = job.end()
-    assert (found["family"], found["verdict"]) == (family, "not_replayed")
-    assert words in render(from_json(Incident, found, "the incident"), [])
+    assert (found["family"], found["verdict"]) == (family, "not_replayed" if family == "killed" else "reproduced")
+    assert words in render(from_json(Incident, found | {"failure": None}, "the incident"), [])
 
 
 def test_a_node_that_waits_for_another_alerts_only_once_it_gives_up(node):

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -30,7 +31,7 @@ HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions."
     ],
 )
 def test_device_errors(type_name, message, family):
-    assert classify_error(type_name, message) == ErrorClass(family, on_device=True)
+    assert replace(classify_error(type_name, message), pool=None) == ErrorClass(family, on_device=True)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_device_errors(type_name, message, family):
     ],
 )
 def test_host_errors(type_name, message, family):
-    assert classify_error(type_name, message) == ErrorClass(family)
+    assert replace(classify_error(type_name, message), pool=None) == ErrorClass(family)
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,17 @@ def test_imports_neither_torch_nor_numpy():
 def test_printable_shows_what_a_terminal_would_obey():
     assert printable("a\x1b[2Jb\r\n\x9b\u202ec\udc80") == r"a\x1b[2Jb\r\n\x9b\u202ec\udc80"
     assert printable("größe 画像 C:\\data") == "größe 画像 C:\\data"
+
+
+@pytest.mark.parametrize(
+    ("type_name", "message", "pool"),
+    [
+        ("OutOfMemoryError", "CUDA out of memory. Tried to allocate 2.00 GiB.", "gpu"),
+        ("RuntimeError", "CUDA error: out of memory", "gpu"),
+        ("RuntimeError", "DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes", "process"),
+        ("MemoryError", "", "process"),
+        ("IndexError", "Target 7 is out of bounds.", None),
+    ],
+)
+def test_an_error_tells_which_memory_ran_out(type_name, message, pool):
+    assert classify_error(type_name, message).pool == pool

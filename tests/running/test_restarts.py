@@ -11,7 +11,8 @@ from tests.support.scripts import START, summary
 
 pytestmark = pytest.mark.whole_job
 # In torchrun's store, a restarted rank may read its dead peer's address.
-OWN_STORE = '"file://" + os.path.abspath(os.environ["TORCHELASTIC_RESTART_COUNT"]), rank=RANK, world_size=WORLD'
+STORE_FILE = 'f"store-{os.getppid()}-" + os.environ["TORCHELASTIC_RESTART_COUNT"]'
+OWN_STORE = f'"file://" + os.path.abspath({STORE_FILE}), rank=RANK, world_size=WORLD'
 
 
 @pytest.mark.parametrize("machine", [*ON_CPU, on(1, 1)])

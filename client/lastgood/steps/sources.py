@@ -39,7 +39,13 @@ class Sources:
         source = self._source_of(loader)
         source.passes += 1
         pass_ = Pass(
-            source, source.passes, loader.epoch, held, source.batches, loader.endless_epoch, loader.has_indices
+            source,
+            source.passes,
+            told_epoch=loader.epoch,
+            held=held,
+            earlier_batches=source.batches,
+            endless_epoch=loader.endless_epoch,
+            has_indices=loader.has_indices,
         )
         source.latest_loader, source.latest_pass, pass_.loader = loader.original, weakref.ref(pass_), loader.weakly()
         return pass_
