@@ -263,3 +263,14 @@ def test_a_bug_in_a_branch_of_every_third_step_is_no_incident(space):
 def test_a_sample_that_fails_only_in_such_a_branch_is_named(space):
     run(space, NOW_AND_THEN.format(limit=5))
     assert summary(space.incident()) == ("reproduced", "data", [42])
+
+
+def test_an_error_after_the_loader_has_ended_is_not_of_the_batch_that_the_script_skipped(space):
+    source = """
+    for number, (rows, targets) in enumerate(DataLoader(Files(), 8), 1):
+        if number < 16:
+            update(F.cross_entropy(model(rows), targets))
+    torch.empty(1 << 50)
+    """
+    run(space, source)
+    assert space.incident()["step"] == 15

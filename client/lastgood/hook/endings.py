@@ -14,6 +14,8 @@ def _came_before_forward(described: ErrorReport, error: BaseException, tracker: 
     if described.on_device or not tracker.binder.pending:
         return False
     newest, step = tracker.binder.pending[-1], tracker.step
+    if newest.pass_.ended and newest.pass_.bound and not (newest.pass_.in_order or newest.pass_.held):
+        return False  # the script has asked for another batch since, so it has skipped this one
     if step is None or (described.by_policy and is_refused):
         return True
     is_between_steps = step.optimized and newest.fresh and not newest.pass_.in_order  # as an evaluation is
