@@ -11,13 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.accuracy import grading, jobs, memory, traits
+from benchmarks.accuracy import grading, jobs, memory, spikes, traits
 from benchmarks.accuracy.grading import HEADLINE, Grade
 from benchmarks.accuracy.jobs import Job
 from benchmarks.harness import ROOT
 from tests import simulated_gpu
 
-_RIGHT_SHARE, _RIGHT_SHARE_OF_MEMORY = 0.95, 0.9
+_RIGHT_SHARE, _RIGHT_SHARE_OF_CAUSES = 0.95, 0.9
 
 
 @dataclass
@@ -36,10 +36,12 @@ class Score:
 
 def _score(number: int, job: Job, keep: Path | None) -> Score:
     run = jobs.run(job)
-    if job.traits["fault"] in ("none", *memory.HEALTHY):
+    if job.traits["fault"] in ("none", *memory.HEALTHY, *spikes.HEALTHY):
         score = Score(is_harmed=grading.is_harmed(run, jobs.run(job, watched=False)))
     elif isinstance(job, memory.MemoryJob):
         score = Score(memory.grade(job, run))
+    elif isinstance(job, spikes.SpikeJob):
+        score = Score(spikes.grade(job, run))
     elif grading.has_fault(job, run):
         score = Score(grading.grade(job, run))
     else:
@@ -59,14 +61,23 @@ def _print_memory(jobs: list[dict[str, Grade]]) -> bool:
     wrong, right = sum(Grade.WRONG in job.values() for job in jobs), sum(job["cause"] == Grade.RIGHT for job in jobs)
     warnings = [job["warning"] == Grade.RIGHT for job in jobs if "warning" in job]
     print(f"| Out of memory: reports with any wrong line | {wrong} of {len(jobs)} | 0 |")
-    print(f"| Out of memory: the cause right | {right} of {len(jobs)} | {_RIGHT_SHARE_OF_MEMORY:.0%} |")
+    print(f"| Out of memory: the cause right | {right} of {len(jobs)} | {_RIGHT_SHARE_OF_CAUSES:.0%} |")
     print(f"| Leaks warned of with a third of the memory free | {sum(warnings)} of {len(warnings)} | all |")
-    return not wrong and right >= _RIGHT_SHARE_OF_MEMORY * len(jobs) and all(warnings)
+    return not wrong and right >= _RIGHT_SHARE_OF_CAUSES * len(jobs) and all(warnings)
+
+
+def _print_spikes(jobs: list[dict[str, Grade]]) -> bool:
+    wrong, right = sum(Grade.WRONG in job.values() for job in jobs), sum(job["spike"] == Grade.RIGHT for job in jobs)
+    print(f"| Loss spikes: reports with any wrong line | {wrong} of {len(jobs)} | 0 |")
+    print(f"| Loss spikes: the onset and the cause right | {right} of {len(jobs)} | {_RIGHT_SHARE_OF_CAUSES:.0%} |")
+    return not wrong and right >= _RIGHT_SHARE_OF_CAUSES * len(jobs)
 
 
 def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
     of_memory = [score.grades for score in scores if "cause" in score.grades]
-    faulty, wanted = [score for score in scores if score.grades and "cause" not in score.grades], traits.all_pairs()
+    of_spikes = [score.grades for score in scores if "spike" in score.grades]
+    faulty = [score for score in scores if score.grades and not {"cause", "spike"} & score.grades.keys()]
+    wanted = traits.all_pairs()
     wrong, right = sum(score.is_wrong for score in faulty), sum(score.is_right for score in faulty)
     harmed, met = sum(score.is_harmed for score in scores), set().union(*map(traits.pairs_of, chosen))
     healthy = sum(not score.grades for score in scores)
@@ -75,19 +86,19 @@ def _print_scorecard(scores: list[Score], chosen: list[traits.Traits]) -> bool:
     print(f"| Reports with any wrong line | {wrong} of {len(faulty)} | 0 |")
     print(f"| Op, line, sample and origin all right | {right} of {len(faulty)} | {_RIGHT_SHARE:.0%} |")
     print(f"| Healthy jobs and ordinary bugs, changed or alarmed | {harmed} of {healthy} | 0 |")
-    is_memory_met = _print_memory(of_memory)
+    are_causes_met = _print_memory(of_memory) & _print_spikes(of_spikes)
     print("\n| Statement | Right | Unknown | Wrong |\n|---|---|---|---|")
     counts = Counter(pair for score in faulty for pair in score.grades.items())
     for name in dict.fromkeys(name for name, _ in counts):
         print(f"| {name} | {' | '.join(str(counts[name, grade]) for grade in Grade)} |")
-    return is_memory_met and not wrong and not harmed and right >= _RIGHT_SHARE * len(faulty)
+    return are_causes_met and not wrong and not harmed and right >= _RIGHT_SHARE * len(faulty)
 
 
 def _score_simulated(numbers: list[int], options: argparse.Namespace) -> list[Score]:
     """Runs those jobs in a process that has the simulated GPU."""
     python = str(ROOT / ".venv-cuda/bin/python")
     command = [python, "-m", "tests.simulated_gpu", python, "-m", "benchmarks.accuracy", "--device=simulated", "--json"]
-    given = {name: getattr(options, name) for name in ("seed", "jobs", "memory_jobs", "parallel", "keep")}
+    given = {name: getattr(options, name) for name in ("seed", "jobs", "memory_jobs", "spike_jobs", "parallel", "keep")}
     command += [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value is not None]
     printed = subprocess.run([*command, "--only", *map(str, numbers)], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     scores = json.loads(printed.stdout)
@@ -98,6 +109,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--memory-jobs", type=int, default=40, help="further jobs, which run out of memory")
+    parser.add_argument("--spike-jobs", type=int, default=40, help="further jobs, whose loss spikes")
     parser.add_argument("--seed", type=int, default=9)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
     devices = "mixed runs a quarter of the jobs on the simulated GPU, and the others on the CPU"
@@ -115,16 +127,20 @@ def main() -> int:
     may_be_simulated = [number for number, each in chosen.items() if each["fault"] not in traits.HANGS]
     simulated = may_be_simulated[::-3][: len(chosen) // 4] if options.device == "mixed" else []
     causes = {}
-    for number, (cause, uses_gpu) in enumerate(memory.choose(options.memory_jobs), options.jobs):
+    further: list[tuple[type[Job], str, bool]] = [
+        (memory.MemoryJob, *each) for each in memory.choose(options.memory_jobs)
+    ]
+    further += [(spikes.SpikeJob, *each) for each in spikes.choose(options.spike_jobs)]
+    for number, (kind, cause, uses_gpu) in enumerate(further, options.jobs):
         if not options.only or number in options.only:
-            causes[number] = cause
+            causes[number] = kind, cause
             simulated += [number] * (uses_gpu and options.device == "mixed")
     on_gpu, own = options.device in ("cuda", "simulated"), [number for number in chosen if number not in simulated]
     with ThreadPoolExecutor(options.parallel) as pool:
         planned = {number: Job(chosen[number], 1000 * options.seed + number, on_gpu) for number in own}
         planned |= {
-            number: memory.MemoryJob({"fault": cause}, 1000 * options.seed + number, on_gpu)
-            for number, cause in causes.items()
+            number: kind({"fault": cause}, 1000 * options.seed + number, on_gpu)
+            for number, (kind, cause) in causes.items()
             if number not in simulated and (on_gpu or cause != "fragments")
         }
         scores = list(pool.map(lambda pair: _score(*pair, options.keep), planned.items()))

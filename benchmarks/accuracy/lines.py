@@ -33,7 +33,7 @@ def rows_of(text: str) -> list[tuple[str, str]]:
     rows = [("headline", head)]
     for line in lines:
         if line[:_LABEL_WIDTH].strip():
-            label = re.match(r"  (also failed|first \w+|made by|in replay|rank \d+|\S+) *", line)
+            label = re.match(r"  (also failed|last good|first \w+|made by|in replay|rank \d+|\S+) *", line)
             rows.append((label[1], line[label.end() :]) if label else (line, ""))
         else:
             rows[-1] = rows[-1][0], f"{rows[-1][1]} {line.strip()}"

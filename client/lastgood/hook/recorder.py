@@ -34,6 +34,7 @@ from lastgood.hook.state.exact_state import ExactState
 from lastgood.hook.state.intake import Intake, PassNotes
 from lastgood.hook.state.measures import Measures, ScriptCheck
 from lastgood.hook.state.stage_inputs import note_stage_inputs
+from lastgood.hook.state.tasks import Tasks
 from lastgood.hook.state.weights import WeightCopier
 from lastgood.hook.state.window import Window
 from lastgood.hook.state.worker import WorkerRecorder
@@ -100,7 +101,8 @@ class Recorder(Observer):
         self._memory, self._reserve = MemoryMeter(spool.memory), Reserve()
         self._peers: CollectiveMonitor | None = None  # once the job turns out to have other ranks
         self._measures = Measures(0, [], self.device, ())  # of the open step
-        self._begun: StepBegun | None = None  # likewise
+        self._tasks = Tasks(self._models)
+        self._graph: object = None  # the size and the root of the newest loss's
         self._errors = ErrorPlacer(tracker, self._intake, may_replay=settings.replay)
         self._last_epoch: int | None = None  # a loop without a loader has none
         self._next_period, self._hook_seconds = perf_counter() + _PERIOD_SECONDS, tracker.seconds
@@ -269,7 +271,7 @@ class Recorder(Observer):
         episodes = self._health.episodes
         if len(rates := self._models.rates()) > layout.MAX_RATES:
             warn_once("rates", f"recording the learning rates of the first {layout.MAX_RATES} parameter groups only")
-        self._begun = StepBegun(
+        self._measures.begun = StepBegun(
             fetches=fetches,
             rng=None
             if step.pass_.at_fetch
@@ -286,7 +288,7 @@ class Recorder(Observer):
 
     def model_changed(self) -> None:
         """Writes the open step's record, with its place in its model's history."""
-        tracker, begun = self._tracker, self._begun
+        tracker, begun = self._tracker, self._measures.begun
         assert tracker.step and begun
         step, history = tracker.step, tracker.histories.current
         pass_ = tracker.epoch_pass(step) if tracker.regrouped else step.pass_
@@ -329,6 +331,8 @@ class Recorder(Observer):
 
     def backward_starting(self, gradients: Any) -> None:
         if step := self._tracker.step:
+            root = getattr(step.loss, "grad_fn", None)
+            self._graph = torch_private.next_node_number() - step.first_node, type(root)
             self.loss_found(step)
 
     def loss_found(self, step: Step) -> None:
@@ -379,6 +383,8 @@ class Recorder(Observer):
         measures, spent = self._measures, self._tracker.seconds
         if self._owes_norm:  # the update that the gate expected has not come
             self._note_gradients(step, gradient_norm(self._models.trained(), measures.device))
+        rate = measures.begun.first_rate if measures.begun else None
+        measures.task = self._tasks.of(step, self._tracker.histories.current, self._graph, rate)
         measures.is_skipped = step.training and not step.backwards
         if step.loss is not None:
             measures.put("loss", step.loss)
@@ -478,7 +484,8 @@ class Recorder(Observer):
             self.failed(error)
         self.exiting()
         noted, tracker = self.spool.ending.error, self._tracker
-        cells.ran.has_fault = bool(self._health.episodes.count or (noted and (noted.family or noted.on_device)))
+        has_frozen = self._health.episodes.count or self._health.spikes.spikes
+        cells.ran.has_fault = bool(has_frozen or (noted and (noted.family or noted.on_device)))
         is_quiet = not (self._is_stopped or self._health.waiting or tracker.step or tracker.binder.pending)
         self.spool.leave()
         tracker.start_over()

@@ -9,6 +9,7 @@ from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Pool
 from lastgood.records.memory import ModelBytes
 from lastgood.records.places import Place
 from lastgood.records.positions import Position
+from lastgood.records.spikes import Spike
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,15 @@ class StallReport(_Report):
     kind: Literal["stall"] = "stall"
 
 
-FaultReport = NonFiniteReport | EndingReport | StallReport
+@dataclass(kw_only=True)
+class SpikeReport(_Report):
+    """The report of a loss that has stayed up. Its step is the onset."""
+
+    kind: Literal["spike"] = "spike"
+    spike: Spike
+
+
+FaultReport = NonFiniteReport | EndingReport | StallReport | SpikeReport
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ from lastgood.records.codec import inline, omitted
 from lastgood.records.kinds import Cause, Claim, Family, Method, Origin, Verdict
 from lastgood.records.memory import Leak, LongSample
 from lastgood.records.places import Excerpt, OpPlace, Place, Site
+from lastgood.records.spikes import SpikeTrials
 
 
 @dataclass(kw_only=True)
@@ -189,6 +190,7 @@ class Findings:
     short_batch: ShortBatch | None = omitted()
     long_sample: LongSample | None = omitted()
     leak: Leak | None = omitted()
+    spike_trials: SpikeTrials | None = omitted()
     no_batch_fits: bool = omitted(False)  # of those that were tried, in the room that the job's step had
     traced: bool | None = omitted()  # the dataset was followed to its end, so no `made_by` means none
     dataset: tuple[str, str] | None = omitted()  # its type and fingerprint, for a quarantine file

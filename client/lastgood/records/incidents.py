@@ -10,6 +10,7 @@ from lastgood.records.kinds import CameFrom, Family, NonFinite, Role, Verdict
 from lastgood.records.memory import Shortage
 from lastgood.records.positions import Position
 from lastgood.records.recording import BatchOrigin, WeightsFit
+from lastgood.records.spikes import Spike
 from lastgood.records.steps import LaterModel, StepStatistics
 
 
@@ -84,6 +85,7 @@ class Incident(Findings):
     non_finite: NonFinite | None = None
     drop: Drop | None = omitted()
     memory: Shortage | None = omitted()
+    spike: Spike | None = omitted()  # also one that has ended in another fault
     restarts: Restarts | None = omitted()
     has_state: bool = omitted(False)  # to resume from
     replay: ReplaySummary | None = None
@@ -96,7 +98,7 @@ class Incident(Findings):
     stacks: dict[str, str] | None = omitted()
     positions: list[Position] | None = omitted()  # of the local ranks, where the job hung
     came_from: CameFrom | None = omitted()  # of a non-finite value
-    recovered: bool = omitted(False)  # from a stall
+    recovered: bool = omitted(False)  # from a stall or a spike
     final: bool = False
 
     def own_history(self, steps: list[StepStatistics]) -> list[StepStatistics]:
@@ -111,4 +113,6 @@ class Incident(Findings):
     @property
     def is_survived(self) -> bool:
         """The job went on, so it warns and does not page."""
+        if self.spike and self.family == Family.LOSS_SPIKE:
+            return not self.spike.pages
         return self.drop is not None and self.drop.outcome != "stopped"

@@ -32,6 +32,7 @@ class Family(Word):
     OTHER_ASSERT = "other_assert", "A kernel rejected its inputs.", "assert"
     UNKNOWN_ASSERT = "unknown_assert", "A kernel rejected its inputs, and its condition was not printed.", "assert"
     NON_FINITE = "non_finite", "A loss, gradient or weight became NaN or infinite, and no op objected.", "replayed"
+    LOSS_SPIKE = "loss_spike", "A finite loss rose and stayed up.", "replayed"
     ILLEGAL_ACCESS = (
         "illegal_access",
         "A kernel used an address that it does not own or that is misaligned.",

@@ -7,6 +7,7 @@ from lastgood.records.batches import TensorEntry
 from lastgood.records.codec import omitted
 from lastgood.records.kinds import NonFinite, SourceKind
 from lastgood.records.memory import Shortage
+from lastgood.records.spikes import Spike
 from lastgood.records.steps import LaterModel
 
 
@@ -158,5 +159,6 @@ class Recording(Launch):
     task: str | None = omitted()  # of a process pool, that all these steps are from
     hangs: bool = omitted(False)  # the last step's fetch never returned
     memory: Shortage | None = omitted()
+    spike: Spike | None = omitted()  # `steps` then begins with its onset and the steps before that
     non_finite: NonFinite | None = None
     non_finite_step: int | None = omitted()  # the job has recovered from any earlier one among `steps`

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lastgood.records.captures import ErrorReport
-from lastgood.records.conclusions import Diagnosis, FirstNonFinite, LossCheck
+from lastgood.records.conclusions import Diagnosis, FirstNonFinite, LossCheck, ReplayResult
 from lastgood.records.kinds import Family, Method, NonFinite
 from lastgood.records.memory import Leak, LongSample
 from lastgood.records.scans import LoaderScan
+from lastgood.records.spikes import Measured
 
 Line = tuple[str | None, int | None]  # a file, and a line in it
 # The start-up weights: the script's own, one untrained shard repeated, or nothing like what the job started with.
@@ -44,6 +45,8 @@ class ConfirmResult(ProcessResult):
     non_finite_step: int | None = None
     lacks: str | None = None  # what a step that was bad in the job had only stand-ins for
     leak: Leak | None = None
+    measured: list[Measured] = field(default_factory=list)
+    of_spike: ReplayResult | None = None
     have_weights_moved: bool = False  # in a rerun that was to hold them
     stray: tuple[int, NonFinite] | None = None  # a step that was finite in the job, and what is not in the replay
 
@@ -99,6 +102,7 @@ class ConfirmPlan(Plan):
     signal: str | None = None  # of which the job died
     is_jobs_code: bool = True
     seeks_leak: bool = False
+    measured: list[Measured] = field(default_factory=list)  # of a spike, by earlier processes
     holds_weights: bool = False  # a rerun that never trains
     pdb: Breakpoint | None = None
 

@@ -10,6 +10,7 @@ from lastgood.records.codec import omitted
 from lastgood.records.drops import Drop
 from lastgood.records.kinds import CameFrom, NonFinite
 from lastgood.records.recording import BatchOrigin, Launch
+from lastgood.records.spikes import Spike
 from lastgood.records.steps import FieldStatistics, LaterModel, StepStatistics
 
 
@@ -178,6 +179,24 @@ class SavedState:
     has_clean_buffers: bool
     problem: str | None = None
     shards: SavedShards | None = None
+
+
+@dataclass(kw_only=True)
+class PinnedStep:
+    """A step whose batches were kept for a spike, though the rings may have forgotten it."""
+
+    step: int
+    epoch: int | None
+    optimizer_step: int | None
+    loss: float
+    fetches: list[FetchRecord]
+
+
+@dataclass(kw_only=True)
+class FrozenSpike:
+    spike: Spike
+    steps: list[PinnedStep]
+    weights: list[int]  # the steps of the copies that stay as they are until this is sealed
 
 
 @dataclass(kw_only=True)

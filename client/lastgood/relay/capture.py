@@ -29,6 +29,7 @@ from lastgood.records.spool import (
     FetchNote,
     FetchRecord,
     FrozenReason,
+    FrozenSpike,
     Identity,
     KeptBatches,
     SavedShards,
@@ -88,6 +89,8 @@ class Sealer:
             start.command = self.redactor.command(self._identity.command, keeps=lambda _: True)
             private_start.add(writer, start, self._settings.state_dir)
         recording.steps = [] if stale else self._add_steps(writer, spool, report, is_drop=bool(reason and reason.drop))
+        if frozen := documents.load(FrozenSpike, spool.folder / layout.FROZEN_SPIKE):
+            self._add_onset(writer, spool, frozen, recording)
         kept = list((documents.load(KeptBatches, spool.folder / layout.LOADERS) or _NONE_KEPT).by_source.values())
         for number, record in enumerate(kept):
             recording.kept.append(
@@ -95,12 +98,12 @@ class Sealer:
             )
         _keep_to_one_task(recording, report.step)
         recording.sources = _sources(spool, kept, recording.task)
-        live = spool.folder.parent if reason else spool.folder
+        live = spool.folder.parent if reason or frozen else spool.folder
         if stage := documents.load(StageInputs, live / layout.STAGE_INPUTS):
             recording.stage_inputs = stage.tensors
         writer.add_document(f"statistics/rank-{report.rank}.json", history)
         try:
-            recording.weights = _add_weights(writer, spool.folder, recording.steps)
+            recording.weights = _add_weights(writer, spool.folder, recording.steps, frozen.weights if frozen else None)
         except (OSError, *DAMAGE) as error:  # the batches matter more
             recording.weights = RecordedWeights(absent=f"they could not be copied ({str(error)[:200]})")
         if reason and reason.state:
@@ -110,6 +113,16 @@ class Sealer:
         else:
             self._add_shards(writer, spool.folder, reason, recording)
         return recording
+
+    def _add_onset(self, writer: BundleWriter, spool: SpoolReader, frozen: FrozenSpike, recording: Recording) -> None:
+        """Puts a spike's pinned steps before the recent ones. Their random states may have left the ring."""
+        recent, earlier = recording.steps, []
+        for pinned in (each for each in frozen.steps if not recent or each.step < recent[0].step):
+            step = RecordedStep(step=pinned.step, epoch=pinned.epoch, loss=pinned.loss, training=True, good=True)
+            step.optimizer_step, step.model = pinned.optimizer_step, recent[0].model if recent else None
+            step.batches = self._add_batches(writer, spool, pinned.step, pinned.fetches)
+            earlier.append(step)
+        recording.steps, recording.spike = [*earlier, *recent], frozen.spike
 
     def _add_shards(self, writer: BundleWriter, spool: Path, reason: FrozenReason | None, recording: Recording) -> None:
         saved = reason.state.shards if reason and reason.state else documents.load(SavedShards, spool / layout.SHARDS)
@@ -151,7 +164,7 @@ class Sealer:
             )
             steps.append(step)
         steps.reverse()
-        if report.kind != "non_finite" and (waiting := _next_up(spool, last_used, present)):
+        if report.kind in ("ending", "stall") and (waiting := _next_up(spool, last_used, present)):
             batches = self._add_batches(writer, spool, newest + 1, waiting.values())
             epoch, rates = waiting[max(waiting)].epoch, steps[-1].rates if steps else []
             steps.append(RecordedStep(step=newest + 1, epoch=epoch, begun=False, rates=rates, batches=batches))
@@ -192,7 +205,10 @@ def _keep_to_one_task(recording: Recording, step: int) -> None:
         recording.kept = [batch for batch in recording.kept if batch.task == task]
 
 
-def _add_weights(writer: BundleWriter, spool: Path, steps: list[RecordedStep]) -> RecordedWeights:
+def _add_weights(
+    writer: BundleWriter, spool: Path, steps: list[RecordedStep], held: list[int] | None
+) -> RecordedWeights:
+    """`held` are the only copies that a running rank leaves as they are, if it does not leave all."""
     described = documents.load(WeightsLayout, spool / layout.WEIGHTS_LAYOUT) or WeightsLayout()
     if not described.tensors or not steps:
         return RecordedWeights(absent=described.absent)
@@ -201,7 +217,8 @@ def _add_weights(writer: BundleWriter, spool: Path, steps: list[RecordedStep]) -
         words = struct.unpack(f"<{len(described.starts)}d", file.read(8 * len(described.starts)))
         slots = {word: start for word, start in zip(words, described.starts, strict=True) if word}
         size = sum(entry.size for entry in described.tensors)
-        for word in _choose_snapshots(sorted(slots), size, steps[0].step, suspect.step):
+        chosen = _choose_snapshots(sorted(slots), size, steps[0].step, suspect.step)
+        for word in chosen if held is None else sorted(slots.keys() & held):
             if shutil.disk_usage(writer.folder).free < size + _ROOM_FOR_THE_REST:
                 return RecordedWeights(snapshots=snapshots, absent="the state folder has no room for them")
             path, stored = f"weights/step-{int(word)}", []

@@ -13,10 +13,19 @@ from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.faults.logs.scanner import LogScanner
 from lastgood.records.batches import BatchHeader
-from lastgood.records.captures import Capture, Ending, EndingReport, FaultReport, NonFiniteReport, Reporter, StallReport
+from lastgood.records.captures import (
+    Capture,
+    Ending,
+    EndingReport,
+    FaultReport,
+    NonFiniteReport,
+    Reporter,
+    SpikeReport,
+    StallReport,
+)
 from lastgood.records.kinds import Exit, Family, Pool
 from lastgood.records.recording import Recording
-from lastgood.records.spool import FetchNote, FrozenReason, Identity, RelayState, RelayWarning, SavedShards
+from lastgood.records.spool import FetchNote, FrozenReason, FrozenSpike, Identity, RelayState, RelayWarning, SavedShards
 from lastgood.records.steps import StepStatistics
 from lastgood.relay import leftovers, positions
 from lastgood.relay.capture import RECENT_STEPS, Sealer, add_hung_fetch
@@ -172,9 +181,24 @@ class FaultLog:
                 )
                 report.error = report.error and self.sealer(identity).redactor.document(report.error)
                 self._add(identity, report, reader)
+            if frozen := documents.load(FrozenSpike, folder / layout.FROZEN_SPIKE):
+                self._seal_spike(identity, reader, frozen)
             if reason and reason.state and reason.state.folder:
                 self.saved_states.append(Path(reason.state.folder))
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _seal_spike(self, identity: Identity, reader: SpoolReader, frozen: FrozenSpike) -> None:
+        reporter, onset = self._reporter(identity, f"spike {frozen.spike.onset}"), frozen.steps[-1]
+        if reporter.id not in self.reports:
+            report = SpikeReport(
+                **vars(reporter),
+                time=time.time(),
+                step=onset.step,
+                epoch=onset.epoch,
+                spike=frozen.spike,
+                captured=True,
+            )
+            self._add(identity, report, reader)
 
     def seal_stall(self, identity: Identity, reader: SpoolReader, note: FetchNote) -> None:
         """Keeps the first few fetches that hang. A slow file system may cause any number."""

@@ -111,6 +111,7 @@ class Relay:
             dropped_steps=self._tail.dropped,
             skipped_samples=self._tail.skipped,
             limits_json=self._tail.limits(),
+            spikes_json=self._tail.spikes(),
             memory_bytes=processes.resident_bytes(identity.pid) if alive else 0,
             pools=pool_messages(faults.memory) if alive else [],
         )

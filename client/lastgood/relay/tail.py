@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from lastgood.records.limits import PublishedLimits
+from lastgood.records.spikes import Spikes
 from lastgood.redaction.redactor import Redactor
 from lastgood.relay.messages import assert_messages, step_messages
 from lastgood.spool import layout
@@ -56,6 +57,10 @@ class Tail:
                 self.skipped = min(max(notice.skipped_so_far, self.skipped), sys.maxsize)
                 found += assert_messages(self._event, self._redactor.document(notice))
         return found
+
+    def spikes(self) -> str:
+        known = documents.load(Spikes, self._reader.folder / layout.SPIKES)
+        return documents.encode(known) if known else ""
 
     def limits(self) -> str:
         """The limits as JSON, with fewer of them if they would not fit in a report."""

@@ -17,10 +17,12 @@ from lastgood.records.recording import Launch, Recording
 from lastgood.records.replays import ConfirmPlan, ConfirmResult, Plan, TrialsPlan, TrialsResult
 from lastgood.replay import claims, exchange, shard_files, verdict
 from lastgood.replay.launch import Launcher, Result, death_of
+from lastgood.replay.spikes.evidence import gather
 from lastgood.system import documents
 from lastgood.system.text import plural, some
 
 _METHODS = (Method.BY_PASSES, Method.DIRECT)
+_NOT_WORTH_A_RERUN = (Family.HOST_ERROR, Family.STALL, Family.OUT_OF_MEMORY, Family.LOSS_SPIKE)
 _MAX_TRIAL_PROCESSES = 40
 _MAX_REAL_SECONDS = 10.0  # of steps that only move the script along
 _COASTING_SECONDS = 0.003  # a step
@@ -155,11 +157,13 @@ class Driver:
         """
         began, started, launcher = time.time(), time.monotonic(), self._launcher
         steps = [step for step in self._steps if until is None or step <= until]
-        rerun &= self._plan.family not in (Family.HOST_ERROR, Family.STALL, Family.OUT_OF_MEMORY)  # not worth the wait
+        rerun &= self._plan.family not in _NOT_WORTH_A_RERUN
         self._fetch_shards()
         try:
             if self._shortage:
                 found: ReplayResult | None = self._confirm_shortage(self._shortage, steps, method)
+            elif self._plan.family == Family.LOSS_SPIKE:
+                found = self._compare_losses()
             else:
                 found = None if method == Method.RERUN else self._feed(steps, method, is_last_rank=rerun)
             if found is None or (rerun and self._needs_rerun(found)):
@@ -195,6 +199,31 @@ class Driver:
             if not result.started or result.problem or result.ended_by != "exit" or method == Method.BY_STEPS:
                 return self._not_replayed(result)
         return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="no step was recorded")
+
+    def _compare_losses(self) -> ReplayResult:
+        """Runs a spike's trials in the job's epoch, and then at its step count, which the loss may depend on."""
+        evidence = gather(self._recording) if self._recording.spike else "the bundle holds none of its batches"
+        if isinstance(evidence, str):
+            return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=evidence)
+        found = self._compare_by(Method.BY_PASSES, evidence.later[-1].step)
+        if found.verdict != Verdict.REPRODUCED and not self._is_unreachable:
+            counted = self._compare_by(Method.BY_STEPS, evidence.later[-1].step)
+            found = max(found, counted, key=lambda each: _BEST_LAST.index(each.verdict))
+        return found
+
+    def _compare_by(self, method: Method, step: int) -> ReplayResult:
+        result = ConfirmResult()
+        for _ in range(_MAX_TRIAL_PROCESSES):
+            self._plan = replace(self._plan, measured=(before := result.measured), pdb=None)
+            result = self._confirm_with_fallbacks(method, [step])
+            if result.of_spike:
+                if result.of_spike.diagnosis:
+                    result.of_spike.diagnosis.trials = len(result.measured)
+                return replace(result.of_spike, method=method)
+            if len(result.measured) <= len(before) or result.ended_by != "exit" or result.problem:
+                break
+        self._is_unreachable = bool(result.problem) or result.ended_by != "exit" or not result.started
+        return self._not_replayed(result)
 
     def _needs_rerun(self, fed: ReplayResult) -> bool:
         """Whether the script may not train on the batches as they were recorded, so that only its own can show more."""
@@ -301,7 +330,7 @@ class Driver:
 
     def diagnose(self, found: ReplayResult) -> Diagnosis:
         """Diagnoses the failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""
-        if self._plan.seeks_leak and found.diagnosis:
+        if (self._plan.seeks_leak or self._plan.family == Family.LOSS_SPIKE) and found.diagnosis:
             return found.diagnosis
         assert found.step is not None and found.last_step is not None
         # In compiled code the error's line is not the op's.

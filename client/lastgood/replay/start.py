@@ -14,6 +14,7 @@ from lastgood.intercept import registry
 from lastgood.intercept.boundary import boundary
 from lastgood.isolation import forks
 from lastgood.records.codec import from_json
+from lastgood.records.kinds import Family
 from lastgood.records.replays import ConfirmPlan, ReproPlan, ScanPlan, TrialsPlan
 from lastgood.replay import exchange
 from lastgood.replay.diagnosis.debug import Debugger
@@ -23,6 +24,7 @@ from lastgood.replay.runtime.confirm import Confirm
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.replay.scan.launchers import start_first_rank_only
 from lastgood.replay.scan.scanner import Scanner
+from lastgood.replay.spikes.player import SpikePlayer
 from lastgood.replay.standins import one_device, own_gpu, peers, pipelines, rank_zero, spawned
 from lastgood.replay.standins.gathers import gathers
 from lastgood.replay.surroundings import inside, later_files, script_imports
@@ -83,9 +85,11 @@ def _play(recorded: Recorded, folder: Path) -> None:
     if not isinstance(plan, ConfirmPlan) or plan.pdb or plan.coasts:
         torch_private.disable_compiler()
     tracker = boundary.watch()
-    player: Confirm | Diagnoser | Scanner | LeakFinder
+    player: Confirm | Diagnoser | Scanner | LeakFinder | SpikePlayer
     if isinstance(plan, ConfirmPlan) and plan.seeks_leak:
         player = LeakFinder(plan, recorded, folder)
+    elif isinstance(plan, ConfirmPlan) and plan.family == Family.LOSS_SPIKE:
+        player = SpikePlayer(plan, recorded, folder)
     elif isinstance(plan, ConfirmPlan):
         player = Debugger(plan, recorded, folder) if plan.pdb else Confirm(plan, recorded, folder)
     else:

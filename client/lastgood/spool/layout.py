@@ -44,6 +44,8 @@ WORKERS = "workers"  # a folder for each loader worker, by its pid, with its STA
 STAGE_INPUTS = "stage.json"
 FROZEN_PREFIX = "frozen-"
 FROZEN_REASON = "reason.json"
+FROZEN_SPIKE = "spike.json"  # in place of a reason
+SPIKES = "spikes.json"
 
 STACK_SIGNAL = signal.SIGRTMIN + 7 if hasattr(signal, "SIGRTMIN") else signal.SIGINFO  # type: ignore[attr-defined]
 

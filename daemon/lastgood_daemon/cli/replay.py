@@ -11,7 +11,7 @@ from lastgood.errors import LastgoodError
 from lastgood.records.codec import to_json
 from lastgood.records.conclusions import Control, ReplayResult
 from lastgood.records.incidents import ReplaySummary
-from lastgood.records.kinds import Claim, Method, Verdict
+from lastgood.records.kinds import Claim, Family, Method, Verdict
 from lastgood.records.replays import Breakpoint
 from lastgood.replay.driver import Driver
 from lastgood.replay.launch import Launcher
@@ -45,6 +45,8 @@ def _replay(bundle: Bundle, launcher: Launcher, options: argparse.Namespace) -> 
     incident = bundle.incident
     before, known = incident.replay or ReplaySummary(), incident.verdict == Verdict.REPRODUCED
     plan = replace(rerun.plan_for(incident), refetch=options.refetch)
+    if options.pdb and incident.family == Family.LOSS_SPIKE:
+        raise LastgoodError("no op fails in a loss spike, so there is no place for --pdb to stop at")
     if options.pdb:
         stop_at = Breakpoint(step=before.step or 0, first=incident.first_non_finite, tolerated=before.tolerated)
         plan = replace(plan, pdb=stop_at)

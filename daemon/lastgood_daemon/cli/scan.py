@@ -11,7 +11,7 @@ from pathlib import Path
 from lastgood import quarantine_file
 from lastgood.bundle.manifest import Bundle
 from lastgood.errors import LastgoodError
-from lastgood.records.kinds import Origin, SourceKind, Verdict
+from lastgood.records.kinds import Family, Origin, SourceKind, Verdict
 from lastgood.records.replays import ScanPlan
 from lastgood.records.scans import FailingSample, ScanReport
 from lastgood.replay.driver import Driver
@@ -50,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
     """A scan looks for what a diagnosis has found, so an incident that has none gets one first."""
     incident = bundle.incident
+    if incident.family == Family.LOSS_SPIKE:
+        return driver.refusal("a scan looks for samples that fail, and a high loss is no failure")
     if incident.verdict != Verdict.REPRODUCED:
         replay = Driver(bundle, launcher, rerun.plan_for(incident))
         result = replay.confirm(rerun=False)

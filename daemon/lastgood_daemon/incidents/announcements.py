@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import FAULT_FAMILIES, Family, Role, Verdict
+from lastgood.records.spikes import Spike
 from lastgood_daemon.report import brief
 
 ALERT_SECONDS = 3600.0
@@ -24,6 +25,11 @@ class Alert(NamedTuple):
     time: float  # Unix time
     raised: float  # on the monotonic clock
     archive: str  # the job's own, if it has one
+
+
+class Height(NamedTuple):
+    incident_id: str
+    factor: float  # of a spike's peak over the usual loss
 
 
 class Finding(NamedTuple):
@@ -47,6 +53,7 @@ class Announcements:
         self.replay_counts: Counter[Verdict] = Counter()
         self.alerts: dict[str, Alert] = {}  # each job's newest incident
         self.findings: dict[str, Finding] = {}  # of each job's newest diagnosis
+        self.spikes: dict[str, Height] = {}  # of each job whose loss is up
 
     def announce(self, incident: Incident, is_new: bool, archive: str = "") -> None:
         """Announces an incident. The rules go by the newest, so when its role changes its time moves a little."""
@@ -78,6 +85,16 @@ class Announcements:
                 self.findings[job] = Finding(text, time.time(), time.monotonic())
             if len(self.findings) > _MAX_ALERTS:
                 del self.findings[next(iter(self.findings))]
+
+    def note_spike(self, incident: Incident, spike: Spike) -> None:
+        if not (spike.is_up and incident.family == Family.LOSS_SPIKE) or incident.final:
+            return self.forget_spike(incident.id)
+        with self.lock:
+            self.spikes[str(incident.job)] = Height(incident.id, spike.peak / (spike.usual or spike.limit or 1))
+
+    def forget_spike(self, incident_id: str) -> None:
+        with self.lock:
+            self.spikes = {job: each for job, each in self.spikes.items() if each.incident_id != incident_id}
 
     def count_verdict(self, verdict: Verdict) -> None:
         with self.lock:

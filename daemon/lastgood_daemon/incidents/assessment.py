@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from lastgood.records.captures import EndingReport, ErrorReport, FaultReport, JobEnd, NonFiniteReport, StallReport
+from lastgood.records.captures import (
+    EndingReport,
+    ErrorReport,
+    FaultReport,
+    JobEnd,
+    NonFiniteReport,
+    SpikeReport,
+    StallReport,
+)
 from lastgood.records.kinds import CameFrom, Exit, Family, NonFinite, Role
 from lastgood.records.positions import Position, departure
 from lastgood_daemon.incidents.deaths import Death, read_deaths, was_cancelled
@@ -151,6 +159,16 @@ def _assess_victims(deaths: list[Death], all_here: bool) -> Assessment | None:
     return Assessment(
         family, role, lead, rank, error=error, reason=reason, positions=positions if timed_out or holders else []
     )
+
+
+def first_to_rise(report: SpikeReport) -> tuple[int, float]:
+    """A sort key. All ranks get the same large gradient, but only one has the batch with the high loss."""
+    return report.step, report.spike.limit - report.spike.first
+
+
+def assess_spike(lead: SpikeReport) -> Assessment:
+    role = Role.CULPRIT if lead.world_size == 1 else Role.SUSPECT
+    return Assessment(Family.LOSS_SPIKE, role, lead, lead.rank, [lead] if lead.captured else [], reason=lead.problem)
 
 
 def assess_stall(ranks: list[StalledRank]) -> Assessment | None:

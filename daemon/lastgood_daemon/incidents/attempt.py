@@ -4,9 +4,9 @@ import time
 from dataclasses import dataclass, field
 
 from lastgood.bundle.manifest import new_id
-from lastgood.records.captures import EndingReport, FaultReport, JobEnd, NonFiniteReport, StallReport
+from lastgood.records.captures import EndingReport, FaultReport, JobEnd, NonFiniteReport, SpikeReport, StallReport
 from lastgood.records.kinds import Exit, Family
-from lastgood_daemon.incidents import assessment, deaths, joining, replays
+from lastgood_daemon.incidents import assessment, deaths, joining, replays, spikes
 from lastgood_daemon.incidents.case import Case
 from lastgood_daemon.incidents.drift import Drift
 from lastgood_daemon.incidents.ranks import Rank
@@ -96,6 +96,8 @@ class Attempt:
     def case_of(self, report: FaultReport) -> Case | None:
         if isinstance(report, EndingReport):
             return next((case for case in self.cases if case.takes_endings), None)
+        if isinstance(report, SpikeReport):
+            return next((case for case in self.cases if report in case.spikes), None)
         if isinstance(report, StallReport):
             return next((case for case in self.cases if case.assessment and report in case.assessment.suspects), None)
         return next((case for case in self.cases if report in case.non_finite), None)
@@ -107,9 +109,15 @@ class Attempt:
 
     def update(self, now: float) -> None:
         """Sorts new reports into cases, and assesses each open case again."""
-        for report in (report for rank in self.ranks for report in rank.reports.values()):
+        reports = [report for rank in self.ranks for report in rank.reports.values()]
+        for spike in (each for each in reports if isinstance(each, SpikeReport) and self.case_of(each) is None):
+            (spikes.case_for(spike, self.cases) or self.open_case([spike.id], now)).spikes.append(spike)
+        for case in (each for each in self.cases if each.spikes and each.stage is Stage.GATHERING):
+            spikes.follow(case, self.ranks, self.endings() if self.has_ended(now) else None)
+        for report in reports:
             if isinstance(report, NonFiniteReport) and self.case_of(report) is None:
                 near = next((case for case in self.cases if joining.joins(report, case.non_finite)), None)
+                near = near or spikes.case_ended_by(assessment.assess([report], [], JobEnd()), self.cases, now)
                 (near or self.open_case([report.id], now)).non_finite.append(report)
         self._join_ends(now)
         endings, end = self.endings(), self.end or JobEnd()
@@ -134,7 +142,7 @@ class Attempt:
         current = (case for case in self.cases if not case.stage.is_done or case.is_recurrence)
         follows = [case for case in current if joining.follow_from(endings, case.non_finite)]
         if taker := next((case for case in self.cases if case.takes_endings), None):
-            if follows and taker.stage is Stage.GATHERING and not taker.non_finite:
+            if follows and taker.stage is Stage.GATHERING and not (taker.non_finite or taker.spikes):
                 taker.takes_endings = False  # the bad step was slow to seal, so the other ranks' endings came first
                 taker.move(Stage.DISMISSED)
                 follows[-1].takes_endings = True
@@ -148,10 +156,11 @@ class Attempt:
             follows[-1].takes_endings = True
         elif found and not self._stalls.explains(found):
             lead_first = sorted(endings, key=lambda report: report is not found.lead)
-            self.open_case([report.id for report in lead_first], now).takes_endings = True
+            case = spikes.case_ended_by(found, self.cases, now)
+            (case or self.open_case([report.id for report in lead_first], now)).takes_endings = True
 
     def _assess(self, case: Case, endings: list[EndingReport], end: JobEnd, now: float) -> None:
-        everyone = len(case.non_finite) >= len(self.ranks) and self._is_complete(now)
+        everyone = len(case.non_finite or case.spikes) >= len(self.ranks) and self._is_complete(now)
         crashing = bool(self.endings()) and not self.is_settled  # it may yet turn out to have caused an assert
         if not (
             case.takes_endings
@@ -161,6 +170,12 @@ class Attempt:
         ):
             return
         found = assessment.assess(case.non_finite, endings, end, len(self.ranks))
+        if case.spikes and found is None:
+            case.assessment, case.statistics = (
+                assessment.assess_spike(case.spikes[0]),
+                spikes.statistics(case, self.ranks),
+            )
+            return
         case.assessment = found or case.assessment
         if found is None and self.is_over(now):
             case.move(Stage.DISMISSED)  # it was the aftermath of something harmless

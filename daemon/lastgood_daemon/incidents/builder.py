@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from lastgood.records.captures import EndingReport, ErrorReport, NonFiniteReport
+from lastgood.records.captures import EndingReport, ErrorReport, NonFiniteReport, SpikeReport
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import Diagnosis, Failure, Findings, ReplayResult, ReplayRun
 from lastgood.records.incidents import Hardware, Incident, ReplaySummary
@@ -36,6 +36,7 @@ def opening(incident_id: str, assessment: Assessment, local_ranks: list[int]) ->
         ending=replace(lead.ending, error=None, time=None) if isinstance(lead, EndingReport) else None,
         non_finite=lead.what if isinstance(lead, NonFiniteReport) else None,
         drop=lead.drop if isinstance(lead, NonFiniteReport) else None,
+        spike=lead.spike if isinstance(lead, SpikeReport) else None,
         came_from=lead.came_from if isinstance(lead, NonFiniteReport) else None,
         positions=sorted(assessment.positions, key=lambda position: position.rank) or None,
         failure=_raised(assessment.error)
@@ -71,7 +72,8 @@ def with_replay(incident: Incident, result: ReplayResult, rank: int | None) -> I
         return incident
     incident = replace(incident, **{**_known(found, Findings), "failure": _failure(result)})
     if is_jobs_fault(result):
-        incident.rank, incident.role = rank, Role.CULPRIT
+        is_shared = result.family == Family.LOSS_SPIKE and found.origin != Origin.DATA  # by all ranks
+        incident.rank, incident.role = rank, incident.role if is_shared else Role.CULPRIT
         incident.step = incident.step if result.method == Method.RERUN else result.step
     if incident.family in (*VAGUE, Family.HOST_ERROR) and result.verdict == Verdict.REPRODUCED:
         operand = found.failure.operand if found.failure else None
@@ -99,7 +101,8 @@ def finished(incident: Incident, recording: Recording | None) -> Incident:
     batches = sorted(step.batches if step else [], key=lambda one: (not one.unbuilt, one.source != incident.source))
     is_unbuilt = any(batch.unbuilt for batch in batches)  # so no weights had a part in it
     state_lacks = recording.weights.state_lacks if recording else None
-    has_victims &= not (incident.is_survived or incident.recovered)
+    is_spike = incident.family == Family.LOSS_SPIKE
+    has_victims &= not (incident.is_survived or incident.recovered or is_spike)
     memory = recording.memory if recording and incident.family == Family.OUT_OF_MEMORY else None
     incident = replace(incident, memory=memory)
     return replace(
@@ -108,7 +111,7 @@ def finished(incident: Incident, recording: Recording | None) -> Incident:
         epoch=step.epoch if step else incident.epoch,
         optimizer_step=step.optimizer_step if step else None,
         model=step.model if step else None,
-        weights=recording.weights.fit(incident.step) if recording and not (is_unbuilt or memory) else None,
+        weights=recording.weights.fit(incident.step) if recording and not (is_unbuilt or memory or is_spike) else None,
         batch=BatchOrigin(**fields_of(batches[0], BatchOrigin)) if batches else None,
         has_state=bool(recording and recording.weights.state),
         lacks=[*(text for batch in batches for text in batch.lacks), *filter(None, [state_lacks])],

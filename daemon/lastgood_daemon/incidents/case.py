@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from lastgood import quarantine_file
 from lastgood.bundle.manifest import Bundle
-from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport
+from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport, SpikeReport
 from lastgood.records.conclusions import ReplayResult
 from lastgood.records.drops import Suspects
 from lastgood.records.gpus import Telemetry
 from lastgood.records.incidents import Hardware, Incident, ReplaySummary, Restarts
 from lastgood.records.kinds import Claim, Family, Verdict
+from lastgood.records.spikes import Spike
 from lastgood_daemon.incidents import builder, replays
 from lastgood_daemon.incidents.assessment import Assessment, Circumstances
 from lastgood_daemon.incidents.replays import Replay, Replays
@@ -58,6 +59,8 @@ class Case:
 
     non_finite: list[NonFiniteReport] = field(default_factory=list)
     takes_endings: bool = False
+    spikes: list[SpikeReport] = field(default_factory=list)  # the leading rank's first
+    spike: Spike | None = None  # as that one's stands now
     repeats: int = 0  # of a dropped step
     suspects: list[Suspects] = field(default_factory=list)  # behind those repeats
     recurrences: list[Recurrence] = field(default_factory=list)
@@ -136,11 +139,21 @@ class Case:
         return bool(found and found.no_violation and error.family != Family.NON_FINITE and not error.compiled)
 
     @property
+    def is_only_spike(self) -> bool:
+        return bool(self.spikes) and not (self.non_finite or self.takes_endings)
+
+    @property
+    def is_another_loss(self) -> bool:
+        """Whether a replay has shown that the loss rose because the script computes another one."""
+        found = leader[1].diagnosis if self.is_only_spike and (leader := self.replays.leader) else None
+        return bool(found and found.spike_trials and found.spike_trials.cause == "loss")
+
+    @property
     def is_certain(self) -> bool:
         """Whether it can no longer turn out to be an ordinary bug."""
         found = leader[1].diagnosis if (leader := self.replays.leader) else None
         has_cause = found and (found.has_shown(Claim.BATCH) or (found.failure and found.failure.operand))
-        return not self.may_be_ordinary_bug or bool(has_cause and not self.is_ordinary_bug)
+        return not (self.may_be_ordinary_bug or self.is_another_loss) or bool(has_cause and not self.is_ordinary_bug)
 
     def _describe_replays(self, summary: ReplaySummary, leader: Replay, result: ReplayResult) -> None:
         answers = self.replays.early_answers
@@ -159,6 +172,7 @@ class Case:
     def incident(self, local_ranks: list[int]) -> Incident:
         assert self.assessment
         incident, capture = builder.opening(self.id, self.assessment, local_ranks), self.uploads.capture
+        incident.spike = self.spike
         if drop := incident.drop:
             outcome = "stopped" if self.takes_endings else drop.outcome
             incident.drop = replace(drop, outcome=outcome, count=max(1, self.repeats), suspects=self.suspects or None)
@@ -175,7 +189,7 @@ class Case:
         done = [*self.replays.early_answers, *self.replays.finished]
         hardware = replace(self.hardware, second_gpu=replays.gpu_comparison(done))
         incident = builder.with_hardware(incident, hardware)
-        incident.recovered = self.recovered
+        incident.recovered = self.spike.outcome == "recovered" if self.spike and self.is_only_spike else self.recovered
         incident = builder.finished(incident, capture.recording if capture else None)
         if self.uploads.problem:
             incident.lacks.append(f"the batches and weights: {self.uploads.problem}")

@@ -22,7 +22,7 @@ from lastgood_daemon.incidents.orders import orders_for
 from lastgood_daemon.incidents.publisher import Publisher
 from lastgood_daemon.incidents.ranks import Rank
 from lastgood_daemon.incidents.stages import Stage
-from lastgood_daemon.report import text
+from lastgood_daemon.report import spikes, text
 from lastgood_daemon.store.assembly import BundleParts
 from lastgood_daemon.store.store import Store
 from lastgood_protos import v1
@@ -307,12 +307,17 @@ class Coordinator:
             if case.assessment and (leader := case.replays.leader):
                 case.headline = text.ordinary_bug(case.assessment.error, leader[1])
             case.move(Stage.DISMISSED)
+        if case.is_another_loss and not case.replays.running and case.spike:
+            case.headline = spikes.another_loss(case.spike)
+            case.move(Stage.CLOSED)
+            case.move(Stage.DISMISSED)
         if case.lacks_capture and (
             (holder := attempt.rank_of(case.wanted_capture or "")) is None or attempt.is_gone(holder, now)
         ):
             case.uploads.problem = "the rank's relay went away before it sent them"
 
     def _finish(self, case: Case) -> None:
+        self.announcements.forget_spike(case.id)
         with self.lock:
             case.move(Stage.REMOVED if case.stage.is_dismissed else Stage.STORED)
             uploads, case.uploads, case.statistics = case.uploads.received, Uploads(), {}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from lastgood.records.captures import EndingReport, FaultReport, NonFiniteReport
+from lastgood.records.captures import EndingReport, FaultReport, NonFiniteReport, SpikeReport, StallReport
 from lastgood.records.kinds import Family, Role, Verdict
 from lastgood.records.summaries import ListEntry, Node, Summary
 
@@ -20,8 +20,14 @@ def _share_a_nan(one: NonFiniteReport, other: NonFiniteReport) -> bool:
     return are_alike and (one.step == other.step or 0 < one.updates == other.updates)
 
 
+def is_same_spike(report: SpikeReport, other: SpikeReport) -> bool:
+    return report.rank != other.rank and abs(report.step - other.step) <= 2 * _RANKS_STEPS_APART
+
+
 def _is_same_fault(report: FaultReport, other: FaultReport) -> bool:
-    if report.kind == "stall" or other.kind == "stall":
+    if isinstance(report, SpikeReport) and isinstance(other, SpikeReport):
+        return is_same_spike(report, other)
+    if isinstance(report, StallReport | SpikeReport) or isinstance(other, StallReport | SpikeReport):
         return False
     if isinstance(report, EndingReport):
         return isinstance(other, EndingReport) or report.continues == other.id
@@ -79,7 +85,7 @@ def _is_same_node(one: Sighted, other: Sighted) -> bool:
 
 def _likeliest_first(summary: Summary) -> tuple[bool, int, float, float]:
     """A NaN reaches the other nodes a step later, and an error some seconds later."""
-    step = summary.step if summary.family == Family.NON_FINITE and summary.step else math.inf
+    step = summary.step if summary.family in (Family.NON_FINITE, Family.LOSS_SPIKE) and summary.step else math.inf
     return summary.verdict != Verdict.REPRODUCED, _GRAVITY[summary.role], step, summary.time
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from lastgood import state
 from lastgood.bundle.manifest import ID_PATTERN, MANIFEST, Bundle
 from lastgood.errors import LastgoodError
-from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport
+from lastgood.records.captures import EndingReport, JobEnd, NonFiniteReport, SpikeReport
 from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Family, Role
 from lastgood.relay import leftovers
@@ -57,6 +57,8 @@ def _orphan(state_dir: Path, group: list[Bundle]) -> Orphan:
         [capture.report for capture in group if isinstance(capture.report, EndingReport)],
         documents.load(JobEnd, group[0].folder / state.CAPTURE_END) or JobEnd(),
     )
+    spikes = [capture.report for capture in group if isinstance(capture.report, SpikeReport)]
+    found = assessment.assess_spike(min(spikes, key=assessment.first_to_rise)) if spikes else found
     if found is None or found.family == Family.HOST_ERROR:  # without a replay, it counts as an ordinary bug
         return Orphan(None, group[0], group)
     chosen = next(capture for capture in group if capture.report is (*found.suspects, found.lead)[0])

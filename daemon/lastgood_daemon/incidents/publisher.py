@@ -68,6 +68,9 @@ class Publisher:
     def _announce(self, case: Case, incident: Incident) -> bool:
         state = case.publication
         is_unconfirmed = case.may_be_ordinary_bug and not (state.retry_at or incident.is_answered)
+        if incident.spike:
+            is_unconfirmed |= incident.spike.outcome == "ended" and not incident.is_answered  # it may be another loss
+            self._announcements.note_spike(incident, incident.spike)
         if incident.is_answered:
             self._announcements.note_finding(incident)
         if is_due := not (incident.is_survived or case.awaits_log or is_unconfirmed):

@@ -11,6 +11,7 @@ from lastgood.errors import LastgoodError
 from lastgood.records.captures import EndingReport, FaultReport
 from lastgood.records.drops import Suspects
 from lastgood.records.faults import StepValues, judge
+from lastgood.records.spikes import Spike, Spikes
 from lastgood.records.status import FailedAssert, LatestFigures
 from lastgood.system import documents
 from lastgood.system.text import job_label
@@ -67,6 +68,7 @@ class Rank:
         self.reports: dict[str, FaultReport] = {}
         self.fault_steps: dict[str, list[bytes]] = {}
         self.earlier_claims: dict[str, str] = {}
+        self.spikes: list[Spike] = []
         self.replay: Any = v1.ReplayResult()
         self._last_assert = 0
 
@@ -85,6 +87,8 @@ class Rank:
         if report.HasField("state"):
             if report.state.ByteSize() > _MAX_REPORT_BYTES:
                 raise LastgoodError("a rank's state is over the limit of 1 MiB")
+            if report.state.spikes_json not in ("", self.state.spikes_json):
+                self.spikes = documents.parse(Spikes, report.state.spikes_json, "a rank's spikes").spikes
             self.state = _own_copy(report.state)
             self.most_memory = max(self.most_memory, self.state.memory_bytes)
         for step in report.steps:

@@ -1,7 +1,7 @@
 """Makes one incident of a fault that ends one attempt of a job after the other."""
 
 from lastgood.records.captures import Reporter
-from lastgood.records.kinds import Role
+from lastgood.records.kinds import Family, Role
 from lastgood_daemon.incidents.assessment import Assessment
 from lastgood_daemon.incidents.attempt import Attempt
 from lastgood_daemon.incidents.case import Case, Recurrence
@@ -22,7 +22,8 @@ def _kind(found: Assessment) -> object:
 
 def _is_fatal(found: Assessment) -> bool:
     drop = getattr(found.lead, "drop", None)
-    return isinstance(found.lead, Reporter) and (drop is None or drop.outcome == "stopped")
+    goes_on = found.family == Family.LOSS_SPIKE or (drop is not None and drop.outcome != "stopped")
+    return isinstance(found.lead, Reporter) and not goes_on
 
 
 def _is_repeated_by(first: Case, later: Assessment) -> bool:

@@ -6,7 +6,7 @@ from lastgood.records.kinds import Cause, Exit, Family, Origin, Phase
 from lastgood.records.positions import departure
 from lastgood.records.steps import is_non_finite
 from lastgood.system.text import plural, some
-from lastgood_daemon.report import memory, words
+from lastgood_daemon.report import memory, spikes, words
 
 _IGNORE_MARKERS = (255, -1, -100)
 
@@ -216,5 +216,7 @@ def advise(incident: Incident) -> list[str]:
         return [f"Drain {incident.host} and have its GPU checked; then restart the job elsewhere."]
     of_data = (_bad_labels, _small_table, _first_non_finite, _probabilities, _spread, _short_batch)
     return [
-        text for rule in (*of_data, _lack_of_memory, _left_the_pattern, _unused_parameters) if (text := rule(incident))
+        text
+        for rule in (*of_data, _lack_of_memory, _left_the_pattern, _unused_parameters, spikes.advice)
+        if (text := rule(incident))
     ]

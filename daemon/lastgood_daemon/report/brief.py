@@ -9,6 +9,7 @@ _LABELS = (
     *("stopped", "dropped", "guarded", "hang", "unused", "failure", "error"),
     *("first NaN", "first inf", "sample", "suspect", "made by", "restarts"),
     *("growth", "leak", "workers", "others", "size"),
+    *("loss", "rate", "order", "last good"),
 )
 _MAX_ROWS, _MAX_LINE = 6, 400
 

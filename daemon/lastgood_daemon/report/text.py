@@ -34,7 +34,7 @@ from lastgood.records.kinds import (
 )
 from lastgood.records.places import Site
 from lastgood.system.text import plural, printable, some
-from lastgood_daemon.report import hangs, memory, words
+from lastgood_daemon.report import hangs, memory, spikes, words
 
 Row = tuple[str, str]
 
@@ -52,11 +52,12 @@ def headline(incident: Incident) -> str:
     who = "the job" if incident.rank is None else f"rank {incident.rank}"
     did = {Family.NON_FINITE: "went non-finite", Family.STALL: "stalled"}.get(incident.family, "failed")
     did = "met a bad batch" if incident.is_survived else did
+    did = "had a loss spike" if incident.family == Family.LOSS_SPIKE else did
     epoch = "" if incident.epoch is None else f"epoch {incident.epoch}, "
     when = f" in {epoch}step {incident.step}" if incident.step else ""
     if when and incident.optimizer_step not in (None, incident.step):
         when += f" (optimizer step {incident.optimizer_step})"
-    if incident.recovered:
+    if incident.recovered and not incident.spike:
         return f"{who} paused{when}, and then went on."
     if incident.role == Role.VICTIM:
         return f"{who} {did}{when}. This node's ranks are victims: the cause lies on another node."
@@ -188,7 +189,7 @@ def _job_error(incident: Incident) -> Iterator[Row]:
     elif incident.non_finite and not (incident.first_non_finite or incident.drop):
         overflow = incident.non_finite == NonFinite.OVERFLOW
         yield "error", "GradScaler skips every step" if overflow else f"the {incident.non_finite} is not finite"
-    if incident.family != Family.NON_FINITE and not (incident.recovered or incident.memory):
+    if incident.family not in (Family.NON_FINITE, Family.LOSS_SPIKE) and not (incident.recovered or incident.memory):
         yield "family", f"{incident.family}: {incident.family.meaning}"
 
 
@@ -238,7 +239,9 @@ def rows(incident: Incident) -> Iterator[Row]:
         has_loader = not incident.batch or incident.batch.kind == SourceKind.LOADER
         yield from _first_non_finite(incident.first_non_finite, incident.made_by is not None, has_loader)
     yield from memory.rows(incident)
+    yield from spikes.rows(incident)
     yield from _samples(incident.samples)
+    yield from spikes.closing_rows(incident)
     yield from memory.length_rows(incident)
     for suspects in incident.drop.suspects or () if incident.drop and not incident.samples else ():
         yield "suspect", f"{describe_suspects(suspects)}. No replay has tested that"
@@ -297,6 +300,7 @@ def next_step(incident: Incident, daemon: str | None, name: str | None = None, w
     if incident.long_sample or incident.leak:
         return "next", f"lastgood {'scan' if incident.long_sample else 'replay'} {target}"
     is_told = incident.memory is not None and bool(incident.memory.workers or incident.verdict != Verdict.NOT_REPLAYED)
+    is_told |= incident.family == Family.LOSS_SPIKE
     if incident.batch and incident.origin != Origin.HARDWARE and not is_told:
         flag = {Verdict.REPRODUCED: " --pdb", Verdict.NOT_REPLAYED: " --diagnose"}.get(incident.verdict, "")
         flag += " --replay-network" if incident.replay and incident.replay.lacked_network else ""

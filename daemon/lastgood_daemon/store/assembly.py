@@ -73,7 +73,7 @@ def assemble(target: Path, incident: Incident, parts: BundleParts) -> Bundle:
                 writer.take(parts.attachments, name, name.removeprefix("repro/"))
         for rank, steps in ((rank, _steps(serialised)) for rank, serialised in parts.statistics.items()):
             writer.add_document(f"statistics/rank-{rank}.json", StepHistory(steps=steps))
-            if incident.origin == Origin.MODEL and rank == incident.rank:
+            if incident.origin == Origin.MODEL and rank == incident.rank and not incident.spike_trials:
                 incident = replace(incident, trend=trend(incident.own_history(steps), incident.step or 0))
         if parts.telemetry:
             writer.add_document("gpu.json", parts.telemetry)

@@ -85,6 +85,8 @@ def is_worth_a_message(incident: Incident) -> bool:
     """Whether to post it. Until it is final, a death may turn out a victim's, and an exception an ordinary bug."""
     on_host = incident.family == Family.INDEX_RANGE and incident.error and not incident.error.on_device
     is_certain = incident.is_answered or incident.drop or not (on_host or incident.family in _UNCONFIRMED)
+    if incident.spike and incident.family == Family.LOSS_SPIKE:
+        is_certain = incident.is_answered or incident.spike.outcome == "lasting"
     return bool(is_certain) and incident.role != Role.VICTIM and not incident.recovered
 
 

@@ -13,6 +13,7 @@ from lastgood.hook.gate_status import GateStatus
 from lastgood.hook.health.drops import BadStep, Drops
 from lastgood.hook.health.episodes import Episodes
 from lastgood.hook.health.provenance import Provenance
+from lastgood.hook.health.spikes import SpikeWatch
 from lastgood.hook.rank.spool_writer import SpoolWriter
 from lastgood.hook.screening import Screening
 from lastgood.hook.state.exact_state import ExactState
@@ -47,6 +48,7 @@ class HealthMonitor:
     ) -> None:
         self.episodes, self._drops = Episodes(), Drops()
         self._provenance, self._updates_before_fault = Provenance(), 0
+        self.spikes = SpikeWatch(spool, window, weights)
         self.last_good = 0
         self.waiting: deque[Measures] = deque()  # for the device
         self._fault = 0  # the newest one's cause, until somebody acts on it
@@ -78,6 +80,7 @@ class HealthMonitor:
         while self.waiting and time.monotonic() < deadline:
             time.sleep(0.002)
             self.catch_up()
+        self.spikes.publish()
 
     def _judge(self, measures: Measures, named: dict[str, float], values: StepValues) -> None:
         fault = self.episodes.judge(values)
@@ -100,6 +103,9 @@ class HealthMonitor:
         if values.gradient_norm is not None:
             self.episodes.streak = None  # an evaluation that goes well does not show that the gradients are sound again
             self._screening.trained_well(measures.batches)
+            if measures.task and values.loss is not None and math.isfinite(values.gradient_norm):
+                measures.loss = values.loss
+                self.spikes.note(measures, measures.task, values.gradient_norm)
 
     def _note_bad_step(self, measures: Measures, what: NonFinite | None, guard: int, has_backward: bool) -> None:
         gating, policy = measures.gating, self._gate.policy

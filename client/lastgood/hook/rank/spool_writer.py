@@ -15,7 +15,15 @@ from lastgood.hook.rank import identity
 from lastgood.hook.rank.ending import EndingWriter
 from lastgood.records.codec import to_json
 from lastgood.records.recording import Device
-from lastgood.records.spool import BlamedSamples, EarlyReports, FrozenReason, Notice, RelayWarning, StartedWith
+from lastgood.records.spool import (
+    BlamedSamples,
+    EarlyReports,
+    FrozenReason,
+    FrozenSpike,
+    Notice,
+    RelayWarning,
+    StartedWith,
+)
 from lastgood.settings import Settings
 from lastgood.spool import batch_files, cleanup, layout
 from lastgood.spool.packing import pack
@@ -124,13 +132,16 @@ class SpoolWriter:
                 return documents.load(BlamedSamples, self.folder / layout.BLAMED)
         return None
 
-    def freeze(self, reason: FrozenReason, batch_names: Iterable[str]) -> Path:
+    def freeze(self, reason: FrozenReason | FrozenSpike, batch_names: Iterable[str]) -> Path:
         """Sets the evidence aside as a spool of its own, which the relay removes once it is sealed."""
-        name = f"{layout.FROZEN_PREFIX}{reason.episode}"
+        if isinstance(reason, FrozenSpike):  # its name sorts before that of a NaN which follows from it
+            name, file = f"{layout.FROZEN_PREFIX}0-{reason.spike.onset}", layout.FROZEN_SPIKE
+        else:
+            name, file = f"{layout.FROZEN_PREFIX}{reason.episode}", layout.FROZEN_REASON
         partial = self.folder / f".{name}"
         try:
             self._copy_into(partial, batch_names)
-            documents.write(partial / layout.FROZEN_REASON, reason)
+            documents.write(partial / file, reason)
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)  # it may have filled the room that loader workers need
             raise

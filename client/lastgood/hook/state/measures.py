@@ -13,7 +13,9 @@ from lastgood.hook.device.exchanges import Exchanged
 from lastgood.hook.device.values import CAPACITY
 from lastgood.hook.gate_status import Gating
 from lastgood.hook.state.batch_writer import Stored
+from lastgood.hook.state.tasks import Task
 from lastgood.records.places import Place
+from lastgood.records.spool import StepBegun
 from lastgood.records.steps import MAX_NAME
 from lastgood.spool.reader import RANGE_PARTS
 from lastgood.tensors import statistics
@@ -30,6 +32,9 @@ class ScriptCheck(NamedTuple):
 class Measures:
     gating = Gating()
     exchanged: Exchanged | None = None  # with other ranks
+    task: Task | None = None  # if its loss is watched for spikes
+    begun: StepBegun | None = None
+    loss = 0.0  # once it is judged
     forward_seconds: float | None = None
     is_skipped = False  # it ran with gradients, and never reached backward
     is_confirmed = False  # the device has finished the step

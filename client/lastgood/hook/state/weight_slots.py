@@ -31,12 +31,13 @@ class Slots:
         self.steps = [0] * count
         self.views: list[list[torch.Tensor] | None] = [None] * count
         self.names: list[str] = []
-        self._oldest = 0  # they are used in turn
+        self._turns = list(range(count))  # the oldest first, without those that are held
 
     def assign_to(self, weights: list[Weight], note: str | None) -> None:
         """Empties the slots, and names their tensors. Only once every copy has landed."""
         self.pages.memory[: self.words.nbytes] = bytes(self.words.nbytes)
-        self.steps, self.names, self._oldest = [0] * len(self.steps), [weight.name for weight in weights], 0
+        self.steps, self.names = [0] * len(self.steps), [weight.name for weight in weights]
+        self.hold([])
         tensors = [
             WeightEntry(
                 name=weight.name,
@@ -57,7 +58,12 @@ class Slots:
 
     def begin(self, slot: int, word: float) -> None:
         _WORD.pack_into(self.pages.memory, slot * 8, 0)
-        self.steps[slot], self._oldest = int(word), (slot + 1) % len(self.steps)
+        self.steps[slot], self._turns = int(word), [*self._turns[1:], slot]
+
+    def hold(self, steps: list[int]) -> None:
+        """Keeps the copies of these steps, and no others, from being written again."""
+        free = (slot for slot, step in enumerate(self.steps) if step not in steps)
+        self._turns = sorted(free, key=self.steps.__getitem__)
 
     @property
     def have_landed(self) -> bool:
@@ -65,8 +71,8 @@ class Slots:
 
     def free_slot(self, confirmed: int) -> int | None:
         """The oldest slot, unless it is the last confirmed copy or one that the device has yet to vouch for."""
-        slot, steps = self._oldest, self.steps
-        return None if steps[slot] and steps[(slot + 1) % len(steps)] > confirmed else slot
+        turns, steps = self._turns, self.steps
+        return None if not turns or (steps[turns[0]] and steps[turns[1 % len(turns)]] > confirmed) else turns[0]
 
 
 def form_of(tensors: list[torch.Tensor]) -> list[tuple[torch.Size, torch.dtype]]:

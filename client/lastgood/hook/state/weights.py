@@ -73,6 +73,20 @@ class WeightCopier:
         """Stops copying until the relay has sealed and removed that frozen evidence, which shares the file."""
         self._frozen = frozen
 
+    @property
+    def copies(self) -> list[int]:
+        """The steps that have one."""
+        return sorted(filter(None, self._slots.steps)) if self._slots else []
+
+    def hold(self, steps: list[int], *, all_slots: bool = False) -> None:
+        """Keeps the copies of these steps. Unless `all_slots`, the last give way to leave a slot for new copies."""
+        if self._slots:
+            self._slots.hold(list(dict.fromkeys(steps))[: len(self._slots.steps) - (not all_slots)])
+
+    def hurry(self) -> None:
+        """Makes the next copy due now."""
+        self._credit = max(self._credit, self._price)
+
     def restart(self) -> None:
         """Gives up the slots. The model has moved to a device, which needs pages that it can copy into."""
         self._remove_slots()

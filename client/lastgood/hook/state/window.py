@@ -25,9 +25,19 @@ class Window:
         self.pinned: Measures | None = None  # it may yet be evidence, so nothing goes while there is room
         self.files = FilePool(str(spool))
         self._kept: dict[str, Stored] = {}  # last good batches that have left `steps`
+        self._held: set[Stored] = set()
+        self._overdue: list[Stored] = []
         self._spool = spool
 
+    def hold(self, batches: set[Stored]) -> None:
+        """Keeps these, and no others, beyond their turn."""
+        self._held, overdue, self._overdue = batches, self._overdue, []
+        for stored in overdue:
+            self.release(stored)
+
     def release(self, stored: Stored) -> None:
+        if stored in self._held:
+            return self._overdue.append(stored)
         self.live.discard(stored)
         self.bytes -= stored.size
         if stored.file and not self.files.release(stored.file, reuse=not stored.frozen):

@@ -1,33 +1,28 @@
 """Finds out what the failing rows of a batch are: which records, whether they are to blame, and what spoiled them."""
 
-import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
-from lastgood.batches import datasets, marks, naming, quarantine, refetch, streams
-from lastgood.batches.script_namers import ScriptNamers
+from lastgood.batches import refetch
 from lastgood.records.codec import fields_of
-from lastgood.records.conclusions import BadOperand, DatasetFacts, Diagnosis, Sample, ValueSummary
+from lastgood.records.conclusions import BadOperand, Diagnosis, Sample, ValueSummary
 from lastgood.records.kinds import Claim, Family, Phase
 from lastgood.records.places import OpPlace
 from lastgood.replay import claims
 from lastgood.replay.diagnosis import bad_files, batch_facts, draws, lengths, made_by, partners, random_steps, tokens
 from lastgood.replay.diagnosis.experiments import Outcome, Trial
+from lastgood.replay.diagnosis.sample_names import MAX_SHOWN_SAMPLES, MAX_TRACED_SAMPLES, SCAN, SampleNames
 from lastgood.replay.diagnosis.search import BadRows
 from lastgood.replay.diagnosis.trial_batches import TrialBatches
 from lastgood.replay.runtime.player import Player
 
-_MAX_TRACED_SAMPLES, _MAX_SHOWN_SAMPLES = 32, 3
-_SCAN = "`lastgood scan` lists the bad samples of the dataset"
-
 Inquiry = Generator[Trial, bool | None, None]
 
 
-class SampleInquiry:
+class SampleInquiry(SampleNames):
     def __init__(
         self,
         found: Diagnosis,
@@ -35,19 +30,12 @@ class SampleInquiry:
         batches: TrialBatches,
         try_batch: Callable[[Callable[[], Any], str], Outcome],
     ) -> None:
-        self._found, self._player, self._batches, self._try_batch = found, player, batches, try_batch
-        self._loader, self._may_quote = batches.loader, player.recording.contents
-        self._positions: dict[int, int] = {}  # among the sampler's indices, of the sample in each bad row
+        super().__init__(found, player, batches)
+        self._try_batch = try_batch
 
     def run(self, bad: BadRows, operand: BadOperand | None) -> Inquiry:
         found, batches, batch = self._found, self._batches, self._batches.whole()
-        self._positions = {self._row_of(position, batch, operand): position for position in bad.rows}
-        field_name = batch_facts.offending_field(batch, operand, list(self._positions), batches.row_count)
-        found.batch_size, found.samples = batches.row_count, []
-        for row, position in sorted(self._positions.items()):
-            index = batches.indices[position] if batches.indices else None
-            fields = batch_facts.identifying_fields(batch, row, batches.row_count, self._may_quote)
-            found.samples.append(Sample(row=row, index=index, field=field_name, fields=fields))
+        field_name = self._list(bad.rows, batch, operand)
         if operand and field_name and self._may_quote:
             self._place_tokens(batch_facts.fields_of(batch)[field_name], field_name, operand)
         if not bad.complete and (gap := f"whether other samples fail too: {bad.problem}") not in found.unknown:
@@ -70,39 +58,9 @@ class SampleInquiry:
                 self._name_in_stream(batch)
         self._player.save()
 
-    def _row_of(self, position: int, batch: Any, operand: BadOperand | None) -> int:
-        """A sample's row. Of several, the first with an offending value."""
-        span = self._batches.span
-        own = range(position * span, (position + 1) * span)
-        masks = batch_facts.offending_fields(batch, operand).values() if span > 1 else ()
-        return next(
-            (row for row in own for mask in masks if mask[row].any()), self._batches.moved.get(position, own[0])
-        )
-
-    def _name_in_stream(self, batch: Any) -> None:
-        """Names samples that have no index by the text in their rows, or else by their record in the stream."""
-        size, dataset = self._batches.row_count, self._loader and self._loader.dataset
-        for position, sample in enumerate(self._found.samples):
-            own = {
-                path: tensor[sample.row]
-                for path, tensor in batch_facts.fields_of(batch).items()
-                if tensor.shape[:1] == (size,)
-            }
-            record = {path.rpartition('["')[2].removesuffix('"]'): part for path, part in (own | sample.fields).items()}
-            sample.name = naming.carried_name(record, may_quote=True)
-            if not sample.name and own and position < _MAX_SHOWN_SAMPLES and isinstance(dataset, IterableDataset):
-                with contextlib.suppress(Exception):  # the user's dataset decides what is raised
-                    found = streams.find(dataset, max(own.values(), key=torch.numel))
-                    is_same = found and batch_facts.is_in_row(found.sample, list(own.values()))
-                    sample.name = (found.key or naming.carried_name(found.sample, True)) if found and is_same else None
-        if any(sample.name for sample in self._found.samples):
-            claims.support(
-                self._found, Claim.NAME, "the row holds that name, or the stream's record has the row's values"
-            )
-
     def _place_tokens(self, field: torch.Tensor, name: str, operand: BadOperand) -> None:
         is_text = "input_ids" in name or (operand.family == Family.INDEX_RANGE and name.endswith("[0]"))
-        for sample in self._found.samples[:_MAX_SHOWN_SAMPLES] if field.shape[:1] == (self._batches.row_count,) else ():
+        for sample in self._found.samples[:MAX_SHOWN_SAMPLES] if field.shape[:1] == (self._batches.row_count,) else ():
             sample.token = tokens.describe(field[sample.row], operand, is_text)
 
     def _measure(self, bad_rows: list[int]) -> Inquiry:
@@ -123,7 +81,7 @@ class SampleInquiry:
         def check(fetch: Callable[[], Any]) -> Outcome:
             return self._try_batch(lambda: batches.among_good(fetch(), bad_rows), "trying a good sample's file")
 
-        for sample in self._found.samples[:_MAX_SHOWN_SAMPLES]:
+        for sample in self._found.samples[:MAX_SHOWN_SAMPLES]:
             if good is not None and sample.index is not None and sample.fails_again and not self._found.made_by:
                 sample.bad_file = yield from bad_files.find(check, self._loader.dataset, sample.index, good)
 
@@ -160,7 +118,7 @@ class SampleInquiry:
 
         if not batches.samples and (yield from check(None)) is not False:
             return  # the samples that would fill the batch fail by themselves
-        for sample in found.samples[:_MAX_TRACED_SAMPLES]:
+        for sample in found.samples[:MAX_TRACED_SAMPLES]:
             position = self._positions[sample.row]
             failing = batches.samples[position] if batches.samples else None
             try:
@@ -187,37 +145,7 @@ class SampleInquiry:
         if (yield from draws.spoils_others(check, dataset, batches.indices, position, states)):
             found.samples.remove(sample)
             seen = f"row {sample.row} fails, but so do other samples under the same random draw"
-            claims.withhold(found, Claim.SAMPLE, seen, _SCAN)
+            claims.withhold(found, Claim.SAMPLE, seen, SCAN)
         elif sample is found.samples[0] and (step := (yield from random_steps.find(check, dataset, up_to_it, states))):
             found.made_by = step
             claims.support(found, Claim.MADE_BY, "the sample passes when that step alone draws other numbers")
-
-    def _name(self, surveyed_field: str | None) -> None:
-        found, batches, dataset = self._found, self._batches, self._loader.dataset
-        for sample in found.samples:
-            sample.dataset = type(dataset).__name__
-        gives_it = batches.samples is not None or all(sample.fails_again for sample in found.samples)
-        if not (gives_it or batches.is_same_listing):
-            seen = "the replay's dataset gives another sample at that index"
-            return claims.withhold(found, Claim.NAME, seen, _SCAN)
-        try:
-            for position, sample in enumerate(found.samples):
-                assert sample.index is not None
-                namers = self._player.tracker.namers if gives_it else ScriptNamers()
-                may_fetch = position < _MAX_TRACED_SAMPLES
-                name = naming.Namer(namers, self._may_quote, gives_it and may_fetch).describe(dataset, sample.index)
-                sample.name, sample.through = name.name, name.through
-                sample.mark = marks.mark_of(dataset, sample.index) if gives_it else ""
-            seen = "gives the failing sample at that index" if gives_it else "lists its samples as the job's did"
-            claims.support(found, Claim.NAME, f"the replay's dataset {seen}")
-            found.dataset = quarantine.identify(dataset)
-            self._survey(found.samples[0].index or 0, surveyed_field)
-        except Exception as error:  # the user's dataset decides what is raised
-            self._player.recorded.note(f"reading the dataset raised {type(error).__name__}: {error}"[:300])
-
-    def _survey(self, index: int, field_name: str | None) -> None:
-        part = datasets.resolve(self._loader.dataset, index)[-1][0]
-        self._found.evidence = DatasetFacts(
-            class_lists=batch_facts.class_lists(part, self._player.loaders.values()),
-            survey=batch_facts.survey(self._loader, index, field_name) if field_name else None,
-        )

@@ -63,13 +63,14 @@ def _memory_chart(bundle: Bundle, memory: Shortage) -> Chart | None:
 def statistics(bundle: Bundle) -> Statistics | None:
     incident = bundle.incident
     culprit, fault = incident.rank, incident.step or None
+    is_spike = incident.family is Family.LOSS_SPIKE
     ranks = sorted(int(match[1]) for name in bundle.files if (match := _STATISTICS.fullmatch(name)))
     measures: dict[str, list[Line]] = defaultdict(list)
     ranges: dict[str, list[Line]] = defaultdict(list)
     shown = sorted(sorted(ranks, key=lambda rank: rank != culprit)[:_MAX_RANKS])
     for rank in shown:
         steps = bundle.load(StepHistory, f"statistics/rank-{rank}.json").steps
-        steps = [step for step in incident.own_history(steps) if fault is None or step.step <= fault]
+        steps = [step for step in incident.own_history(steps) if fault is None or is_spike or step.step <= fault]
         for name in _MEASURES:
             points: list[plots.Point] = [(at.step, value) for at in steps if (value := getattr(at, name)) is not None]
             measures[name].append(Line(rank, points, is_lead=rank == culprit))
@@ -87,6 +88,7 @@ def statistics(bundle: Bundle) -> Statistics | None:
         charts.insert(0, _memory_chart(bundle, incident.memory))
     drawn = list(filter(None, charts))
     moment = "last step before the stall" if incident.family is Family.STALL else "failing step"
+    moment = "onset" if is_spike else moment
     how = "A cross is a value that is not finite." * any(trace.crosses for chart in drawn for trace in chart.traces)
     how += f" The upright line is the {moment}." * bool(fault)
     how += " The red dashes bound the allowed values." * bool(limits and field in ranges)

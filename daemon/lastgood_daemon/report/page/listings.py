@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from lastgood.bundle.manifest import Bundle
-from lastgood.records.kinds import Origin, Verdict
+from lastgood.records.kinds import Family, Origin, Verdict
 from lastgood.records.places import Excerpt
 from lastgood_daemon.report import words
 
@@ -57,7 +57,9 @@ def output(bundle: Bundle) -> list[str]:
 
 def commands(bundle: Bundle) -> Iterator[tuple[str, str]]:
     incident, name = bundle.incident, shlex.quote(bundle.id)
-    if incident.batch and incident.origin is not Origin.HARDWARE:
+    if incident.batch and incident.family is Family.LOSS_SPIKE:
+        yield "Compare the losses again", f"lastgood replay {name}"
+    elif incident.batch and incident.origin is not Origin.HARDWARE:
         if incident.verdict is Verdict.REPRODUCED:
             yield "Stop in the debugger", f"lastgood replay {name} --pdb"
             # A lower learning rate would never have led to those weights, but it cannot make them pass.

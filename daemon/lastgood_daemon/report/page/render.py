@@ -58,6 +58,6 @@ def render_page(bundle: Bundle) -> str:
     incident, page = bundle.incident, _templates().get_template("page.html")
     when = incident.time and time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(incident.time))
     about = (f"lastgood incident {incident.id}", when, incident.job and f"job {incident.job}", incident.host)
-    leading = ("verdict", "statistics") if incident.origin is Origin.MODEL else ()  # the plots show a divergence
+    leading = ("verdict", "statistics") if incident.origin is Origin.MODEL or incident.spike else ()  # they show it
     sections = [_drawn(name, bundle) for name in dict.fromkeys((*leading, *_SECTIONS))]
     return page.render(headline=text.headline(incident), about=about, sections=sections)

@@ -1,0 +1,1 @@
+"""Finds out whether the data or the weights made a loss rise."""
