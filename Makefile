@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CHECKOUT := PYTHONPATH=$(CURDIR)/client:$(CURDIR)/daemon:$(CURDIR)/protos
 PYTEST := -m pytest -q -n 2 --dist loadfile
-GPU_TESTS := tests/cuda tests/frameworks tests/gpu tests/alone tests/isolation tests/preconditions tests/surviving tests/replay tests/running tests/memory
+GPU_TESTS := tests/cuda tests/frameworks tests/gpu tests/alone tests/isolation tests/preconditions tests/surviving tests/replay tests/running tests/memory tests/spikes
 SIMULATED := .venv-cuda/bin/python -m tests.simulated_gpu .venv-cuda/bin/python
 
 # A GPU host often has its own torch and no network, so these two run on it as it is, from the checkout.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-NAMES = ("overhead", "counts", "verdict", "beside", "commands", "scan", "explain", "scale", "archive")
+NAMES = ("overhead", "counts", "verdict", "beside", "trainings", "commands", "scan", "explain", "scale", "archive")
 
 
 def main() -> None:

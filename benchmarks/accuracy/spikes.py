@@ -85,7 +85,7 @@ def _checks(job: SpikeJob, run: Run, incident: dict[str, Any]) -> dict[str, Call
         "rate": lambda text: text.endswith(f"step {job.onset}") and ("below zero" in text) == (cause != "rate_jump"),
         "tried": lambda _: tried["earlier_step"] <= incident["step"] and tried["good_on_earlier"] <= spike["limit"],
         "layers": lambda _: CAUSES[cause] == "model",
-        "order": lambda text: cause == "data" and all(each >= job.samples[0] for each in numbers(text)),
+        "order": lambda text: cause == "data" and numbers(text)[0] <= job.samples[0] <= numbers(text)[1],
         "sample": lambda _: sorted(each["index"] for each in incident["samples"]) == job.samples,
         "effect": lambda _: cause == "samples",
         "last good": lambda text: job.onset - 1 - _ONSET_STEPS <= numbers(text)[0] <= job.onset,

@@ -308,3 +308,22 @@ tests:
               command: lastgood status --job j --daemon a:19711
               runbook_url: docs/runbook.md#lastgoodmemoryrunningout
       - {eval_time: 7m, alertname: LastgoodMemoryRunningOut, exp_alerts: []}
+
+  - name: a loss spike warns once for all nodes, and ends as the loss comes back
+    interval: 1m
+    input_series:
+      - series: lastgood_loss_spike_ratio{job_name="j", daemon="a:19711"}
+        values: _ 3x5 stale
+      - series: lastgood_loss_spike_ratio{job_name="j", daemon="b:19711"}
+        values: _ 12x5 stale
+    alert_rule_test:
+      - {eval_time: 2m, alertname: LastgoodLossSpike, exp_alerts: []}
+      - eval_time: 4m
+        alertname: LastgoodLossSpike
+        exp_alerts:
+          - exp_labels: {job_name: j, severity: warning}
+            exp_annotations:
+              summary: The loss of job j rose to 12 times the usual, and has not come back
+              command: lastgood list --job j --daemon b:19711
+              runbook_url: docs/runbook.md#lastgoodlossspike
+      - {eval_time: 8m, alertname: LastgoodLossSpike, exp_alerts: []}

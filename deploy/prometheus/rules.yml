@@ -118,6 +118,21 @@ groups:
             lastgood status --job {{ $labels.job_name }} --daemon {{ reReplaceAll ":[0-9]+$" "" $labels.instance }}:19711
           runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodmemoryrunningout'
 
+      # The wait leaves a replay the time to find that the script has only changed its loss.
+      - alert: LastgoodLossSpike
+        expr: max by (job_name) (lastgood_loss_spike_ratio)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The loss of job {{ $labels.job_name }} rose to {{ humanize $value }} times the usual, and has not come back
+            {{- range printf "job_name:lastgood_diagnosis:newest{job_name=%q}" $labels.job_name | query }}; {{ .Labels.finding }}{{ end }}
+          command: >-
+            lastgood list --job {{ $labels.job_name }}
+            --daemon {{ printf "topk(1, lastgood_loss_spike_ratio{job_name=%q})" $labels.job_name | query | first | label "daemon" }}
+          runbook_url: '{{ or $externalLabels.runbook "docs/runbook.md" }}#lastgoodlossspike'
+
       - alert: LastgoodRankSlow
         expr: lastgood_rank_slow == 1 and lastgood_rank_running == 1
         for: 10m

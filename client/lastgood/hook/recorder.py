@@ -165,6 +165,7 @@ class Recorder(Observer):
         if loader.draws_in_rank:
             pass_.on_draw = functools.partial(fetch_notes.write, self.spool.fetching, notes.fetching)
         self._screening.pass_opened(pass_.source.key)
+        self._tasks.pass_opened(pass_.source, loader.dataset)
 
     def fetch_starting(self, pass_: Pass) -> None:
         notes: PassNotes = pass_.payload

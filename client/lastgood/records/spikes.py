@@ -67,12 +67,11 @@ class SpikeTrials:
     earlier_step: int  # of the weights
     later_step: int | None = omitted()
     good_on_earlier: float
-    onset_on_earlier: float
-    later_on_earlier: float
+    onset_on_earlier: float | None = omitted()  # neither is tried if the recorded batches lack their labels
+    later_on_earlier: float | None = omitted()
     good_on_later: float | None = omitted()
     with_each_sample: list[float] = field(default_factory=list)  # alone among good ones, on the earlier weights
     without_samples: float | None = omitted()
-    indices: tuple[int, int] | None = omitted()  # the least and greatest of the first batch that differs
-    is_in_order: bool = omitted(False)  # the loader's indices counted up
+    indices: tuple[int, int] | None = omitted()  # between which the loss rises, if the loader's indices count up
     grown: dict[str, float] = field(default_factory=dict)  # the factor of each layer's gradient norm
     grown_by: int | None = omitted()  # the step

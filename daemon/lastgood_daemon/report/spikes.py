@@ -23,10 +23,9 @@ def another_loss(spike: Spike) -> str:
 
 
 def _tried(tried: SpikeTrials) -> str:
-    text = (
-        f"on the weights of step {tried.earlier_step}, a good batch's loss is {tried.good_on_earlier:.3g}, "
-        f"the onset's {tried.onset_on_earlier:.3g} and a later one's {tried.later_on_earlier:.3g}"
-    )
+    text = f"on the weights of step {tried.earlier_step}, a good batch's loss is {tried.good_on_earlier:.3g}"
+    if tried.onset_on_earlier is not None and tried.later_on_earlier is not None:
+        text += f", the onset's {tried.onset_on_earlier:.3g} and a later one's {tried.later_on_earlier:.3g}"
     if tried.good_on_later is None:
         return text
     return f"{text}; on those of step {tried.later_step}, the good batch's is {tried.good_on_later:.3g}"
@@ -48,11 +47,8 @@ def rows(incident: Incident) -> Iterator[Row]:
         if tried.grown:
             layers = ", ".join(f"{name} ({factor:.3g}x)" for name, factor in tried.grown.items())
             yield "layers", f"by step {tried.grown_by}, a good batch's gradient had grown most in {layers}"
-        if tried.is_in_order:
-            where = (
-                f"; the change comes among samples {tried.indices[0]} to {tried.indices[1]}" if tried.indices else ""
-            )
-            yield "order", f"the loader reads its dataset in order{where}"
+        if where := tried.indices:
+            yield "order", f"the loader reads in order, and the loss rises between samples {where[0]} and {where[1]}"
 
 
 def closing_rows(incident: Incident) -> Iterator[Row]:
@@ -70,6 +66,6 @@ def advice(incident: Incident) -> str | None:
         return "A negative learning rate climbs the loss. Clamp the schedule at zero, or size it for the whole run."
     if spike and spike.rate and tried and tried.cause == "model":
         return f"Check why the learning rate jumps in step {spike.rate.step}."
-    if tried and tried.is_in_order:
+    if tried and tried.indices:
         return "If the dataset's parts are meant to be mixed, shuffle it."
     return None

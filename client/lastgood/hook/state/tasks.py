@@ -1,5 +1,7 @@
 """Sorts training steps into tasks, within which losses can be compared: one model, optimizer, loader and loss."""
 
+import contextlib
+import weakref
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -44,8 +46,17 @@ class Tasks:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._of_history: WeakKeyDictionary[History, _Model] = WeakKeyDictionary()
+        self._datasets: WeakKeyDictionary[Source, weakref.ref[object]] = WeakKeyDictionary()
         self._history: History | None = None
         self._model, self._steps = _Model(), 0
+
+    def pass_opened(self, source: Source, dataset: object) -> None:
+        """Another dataset is another task, even in a loader of the same shape."""
+        known = self._datasets.pop(source, None)
+        if known and known() is not dataset:
+            self._model.tasks.pop(source, None)
+        with contextlib.suppress(TypeError):  # a list has no weak reference
+            self._datasets[source] = weakref.ref(dataset)
 
     def of(self, step: Step, history: History, graph: object, rate: float | None) -> Task | None:
         """The task of a step that has ended. None if it did not train, or if its loss wanders by design."""

@@ -31,6 +31,7 @@ class LossTrial:
     weights: Snapshot
     make: Callable[[], Any] | None = None  # in place of the first of them
     reads_gradients: bool = False
+    is_live: bool = False  # it takes the batch that the script has made itself
 
 
 Answer = TypeVar("Answer")
@@ -54,8 +55,8 @@ class SpikeInquiry:
         """Whether a loss is above the limit, and has at least half of the rise to that level."""
         return loss is not None and loss > max(self._spike.limit, (self._spike.usual + of_rise) / 2)
 
-    def _is_extreme(self, loss: float) -> bool:
-        return loss - self._spike.usual > EXTREME * (self._spike.limit - self._spike.usual)
+    def _is_extreme(self, loss: float | None) -> bool:
+        return loss is not None and loss - self._spike.usual > EXTREME * (self._spike.limit - self._spike.usual)
 
     def run(self) -> Asking[ReplayResult]:
         evidence, spike, found = self._evidence, self._spike, self._found
@@ -70,10 +71,14 @@ class SpikeInquiry:
         )
         jobs = median(step.loss or 0 for step in evidence.good)
         if abs(tried.good_on_earlier - jobs) > spike.limit - spike.usual or self._is_high(tried.good_on_earlier):
-            if not (yield from self._is_another_loss(tried)):
-                seen = f"a good batch's loss is {tried.good_on_earlier:.3g} on the earlier weights, and was {jobs:.3g}"
+            seen = f"a good batch's loss is {tried.good_on_earlier:.3g} on the earlier weights, and was {jobs:.3g}"
+            if evidence.onset.batches[0].kind == SourceKind.INPUTS:
+                seen += "; if the labels do not pass through the model, give the whole batch to `lastgood.step`"
+                yield from self._try_live_batches(tried)
+            elif (yield from self._is_another_loss(tried)):
+                tried.cause = "loss"
+            if not tried.cause:
                 return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=f"it is not like the job: {seen}")
-            tried.cause = "loss"
         else:
             claims.support(found, Claim.FAITHFUL, "a good batch has its usual loss on the earlier weights")
             yield from self._find_cause(tried)
@@ -91,12 +96,33 @@ class SpikeInquiry:
             diagnosis=claims.admitted(found),
         )
 
+    def _try_live_batches(self, tried: SpikeTrials) -> Asking[None]:
+        """Compares the weights on the script's first batches. That can only show a rise that they account for."""
+        evidence, spike, levels = self._evidence, self._spike, []
+        if evidence.later_weights is None or spike.first > 2 * spike.level:  # the onset's batch may have done it
+            return
+        for weights in (evidence.earlier_weights, evidence.later_weights):
+            losses = []
+            for step in evidence.later:
+                losses.append((yield LossTrial(step, weights, is_live=True)).loss)
+            levels.append(median(losses))
+        if levels[0] <= spike.limit and self._is_high(levels[1], spike.level):
+            tried.good_on_earlier, tried.good_on_later = levels
+            tried.onset_on_earlier = tried.later_on_earlier = None
+            self._blame_model(tried)
+
+    def _blame_model(self, tried: SpikeTrials) -> None:
+        tried.cause = "model"
+        claims.blame(self._found, Origin.MODEL, "a good batch has a high loss on the later weights")
+        if self._spike.is_sudden and self._player.recording.world_size > 1 and not self._spike.rate:
+            seen = "the weights got worse at once, which another rank's batch may have done"
+            claims.withhold(self._found, Claim.ORIGIN, seen)
+
     def _is_another_loss(self, tried: SpikeTrials) -> Asking[bool]:
         """Whether the replay has the job's later loss exactly, and yet not its earlier one on the very same weights."""
         evidence, last, weights = self._evidence, self._evidence.later[-1], self._evidence.later_weights
         is_exact = weights and weights.step == last.step and evidence.earlier_weights.step >= evidence.good[0].step
-        is_whole = last.batches[0].kind != SourceKind.INPUTS  # else its labels may not be the recorded ones
-        if not (weights and is_exact and is_whole and self._is_high(tried.good_on_earlier, self._spike.level)):
+        if not (weights and is_exact and self._is_high(tried.good_on_earlier, self._spike.level)):
             return False
         return abs((yield from _loss([last], weights)) - (last.loss or 0)) <= _TOLERANCE * (last.loss or 0)
 
@@ -115,12 +141,8 @@ class SpikeInquiry:
             tried.cause = "pair"
             claims.withhold(found, Claim.ORIGIN, "only the onset's batch on that step's weights has the high loss")
         elif are_weights_worse:
-            tried.cause = "model"
             yield from self._find_layers(tried)
-            claims.blame(found, Origin.MODEL, "a good batch has a high loss on the later weights")
-            if spike.is_sudden and self._player.recording.world_size > 1 and not spike.rate:
-                seen = "the weights got worse at once, which another rank's batch may have done"
-                claims.withhold(found, Claim.ORIGIN, seen)
+            self._blame_model(tried)
 
     def _is_pair(self) -> Asking[bool]:
         evidence, weights = self._evidence, self._evidence.onset_weights
@@ -136,9 +158,9 @@ class SpikeInquiry:
         listed = [[each] if isinstance(each, int) else each for each in drawn if each is not None]
         if len(listed) == len(drawn) and all(listed):
             joined = list(itertools.chain(*listed))
-            tried.is_in_order = all(one < other for one, other in itertools.pairwise(joined))
-            if tried.is_in_order and self._is_high(tried.onset_on_earlier):
-                tried.indices = listed[0][0], listed[0][-1]
+            is_in_order = all(one < other for one, other in itertools.pairwise(joined))
+            is_in_onset = self._is_high(tried.onset_on_earlier, self._spike.level)
+            tried.indices = (listed[0][0], listed[0 if is_in_onset else 1][-1]) if is_in_order else None
 
     def _find_layers(self, tried: SpikeTrials) -> Asking[None]:
         """Compares each layer's gradient for one good batch, on the first weights under which any has doubled."""
@@ -167,7 +189,7 @@ class SpikeInquiry:
                 break
         else:
             return claims.withhold(found, Claim.SAMPLE, "its samples could not be put among good ones")
-        least = base + max(self._spike.limit - self._spike.usual, _LEAST_SHARE * min(tried.onset_on_earlier, 1e30))
+        least = base + max(self._spike.limit - self._spike.usual, _LEAST_SHARE * min(tried.onset_on_earlier or 0, 1e30))
         alone = yield from self._search(keep, batches.size, least)
         others = [row for row in range(batches.size) if row not in alone]
         is_few = 0 < len(alone) <= min(_MAX_SAMPLES, max(1, batches.size // 2))

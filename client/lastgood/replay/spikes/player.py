@@ -58,6 +58,8 @@ class SpikePlayer(Player):
         return next((batch for batch in step.batches if batch.source == source), None)
 
     def _batch(self, trial: LossTrial, own: RecordedBatch, loader: Loader | None, live: Any = None) -> Any:
+        if trial.is_live:
+            return live
         entry = self._entry(trial.step, own.source) or own
         if entry.lacks and self.recorded.header(entry).indices is None:
             self.give_up(f"the bundle lacks a part of a batch: {entry.lacks[0]}")
