@@ -22,6 +22,7 @@ from tests.support.jobs import wait_for
 
 BLOB = bytes(range(256)) * 12_000  # several chunks
 PASSES = {"verdict": "not_reproduced", "reason": "the step passed"}
+SPIKE = {"onset": 5, "usual": 1.0, "limit": 1.5, "first": 3.0, "level": 3.0, "peak": 4.0, "until": 12}
 
 
 def fails(family="class_target", **more):

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
 from lastgood_protos import v1
-from tests.daemon.fakes import Node, error, fails
+from tests.daemon.fakes import SPIKE, Node, error, fails
 from tests.support.nvml import FakeNvml
 
 
@@ -66,4 +66,7 @@ def busy_node(tmp_path_factory):
             rank.steps(5, gradient_norm=1.5, learning_rate=0.001, step_seconds=0.2, data_wait_seconds=0.01)
             rank.send(asserts=[v1.Assert(number=1, kind="check", time=time.time(), skipped=1)])
             rank.send(asserts=[v1.Assert(number=2, kind="drop", time=time.time(), field="update: a cause")])
+        spiking = node.job("spiking", gpus=[""])
+        spiking.ranks[0].fault(kind="spike", spike=SPIKE)
+        spiking.until(lambda: node.metric("loss_spike_ratio"))
         yield node.daemon.metrics_address

@@ -272,5 +272,5 @@ def test_an_error_after_the_loader_has_ended_is_not_of_the_batch_that_the_script
             update(F.cross_entropy(model(rows), targets))
     torch.empty(1 << 50)
     """
-    run(space, source)
+    run(space, source, env={"LASTGOOD_REPLAY": "0"})
     assert space.incident()["step"] == 15
