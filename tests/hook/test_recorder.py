@@ -16,6 +16,7 @@ from lastgood.batches import structure
 from lastgood.bundle.writer import BundleWriter
 from lastgood.hook.health.episodes import Episodes
 from lastgood.hook.state import weights
+from lastgood.hook.state.window import MIN_STEPS
 from lastgood.intercept.boundary import boundary
 from lastgood.records.codec import to_json
 from lastgood.records.faults import StepValues
@@ -125,7 +126,8 @@ def test_the_spool_stops_growing_and_keeps_the_recent_steps(rig):
     job = rig()
     for _ in range(1200):
         job.step()
-    assert len(os.listdir(job.spool / layout.BATCHES)) <= 10
+    pinned = 2 * MIN_STEPS  # the rig's loss rises, and the onsets of a slow and a sudden rise may both be held
+    assert len(os.listdir(job.spool / layout.BATCHES)) <= 10 + pinned
     bundle = job.seal()
     steps = bundle.manifest["recording"]["steps"]
     assert len(steps) >= 8 and steps[-1]["step"] == 1200
