@@ -69,7 +69,7 @@ def _checks(job: SpikeJob, run: Run, incident: dict[str, Any]) -> dict[str, Call
     cause, spike, tried = job.traits["fault"], incident["spike"], incident.get("spike_trials")
     losses = {int(step): float(loss) for step, loss in map(str.split, run.output)}
     before = [losses[step] for step in range(job.onset - 100, job.onset)]
-    is_back = statistics.median(losses[spike["until"] - back] for back in range(8)) <= spike["limit"]
+    is_back = statistics.median(losses[spike["until"] - back] for back in range(10)) <= spike["limit"]
     advice = {"negative_rate": "Clamp", "rate_jump": f"jumps in step {job.onset}", "data": "shuffle"}
 
     def is_true_of_loss(text: str) -> bool:

@@ -105,6 +105,26 @@ def test_a_leak_is_foreseen_named_plotted_and_seen_to_be_fixed(space):
     assert space.lastgood("replay", "last").returncode == 0
 
 
+def test_a_leak_of_the_training_is_named_though_an_evaluation_took_the_last_room(space):
+    source = f"""{LIMITS}
+    kept = []
+    limit()
+    for epoch in range(40):
+        model.train()
+        for x, y in DataLoader(Files(), 8):
+            update(F.cross_entropy(model(x), y))
+            kept.append(torch.ones(1 << 20))  # keeps
+            time.sleep(0.08)
+        model.eval()
+        for x, y in DataLoader(TensorDataset(torch.ones(16, 4), torch.ones(16)), 8):
+            with torch.no_grad():
+                model(x), torch.ones(12 << 20)
+    """
+    script, _ = run(space, source)
+    leak = space.incident()["leak"]
+    assert (leak["holder"], leak["place"]["line"]) == ("kept", line_of(script, "# keeps"))
+
+
 @pytest.mark.parametrize("machine", ["one rank", "two ranks", pytest.param("a GPU", marks=GPU)])
 def test_under_skip_a_batch_that_does_not_fit_costs_one_update(space, machine):
     source = TEXTS.replace('"cpu"', '"cuda"').replace("    limit()", f"    {FRACTION}") if "GPU" in machine else TEXTS

@@ -67,6 +67,13 @@ def test_a_sample_on_the_second_rank_is_named_and_skip_leaves_it_in(space):
     assert "a high loss is no failure" in (scan := space.lastgood("scan", "last")).stdout + scan.stderr
 
 
+@pytest.mark.parametrize(("last_noise", "outcome"), [(0.27, "recovered"), (3, "ended")])
+def test_a_loss_that_ends_within_its_noise_has_come_back(space, last_noise, outcome):
+    plant = f"targets[3200:3840] += 3 * torch.randn(640, 3); targets[3840:] += {last_noise} * torch.randn(960, 3)"
+    run(space, loop(plant="torch.manual_seed(0); " + plant))
+    assert space.incident()["spike"]["outcome"] == outcome
+
+
 def test_a_nan_joins_the_rise_that_led_to_it(space):
     _, report = run(space, loop(each_step='optimizer.param_groups[0]["lr"] = 0.1 if step < 200 else 5'))
     incident = space.incident()

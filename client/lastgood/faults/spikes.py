@@ -48,7 +48,12 @@ class Rise:
         return self.high_count >= self.lasting
 
     @property
+    def is_high(self) -> bool:
+        return self.level > self.limit
+
+    @property
     def is_over(self) -> bool:
+        """Asks for more than not being high, so that a loss which hovers at the limit stays one rise."""
         return not self.high_count and self.level < (self.usual + self.limit) / 2
 
 

@@ -191,14 +191,23 @@ class Driver:
 
     def _seek_leak(self, shortage: Shortage) -> ReplayResult:
         self._plan = replace(self._plan, seeks_leak=True, limits_room=False, pdb=None)
-        last = [step.step for step in self._recording.steps if step.begun and step.batches][-1:]
-        for method in (Method.BY_PASSES, Method.BY_STEPS) if last else ():
-            result = self._confirm_with_fallbacks(method, last)
+        found = ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="no step was recorded")
+        # An evaluation may take the last of the room that the training has eaten, so both are tried.
+        newest = {bool(step.training): step.step for step in self._recording.steps if step.begun and step.batches}
+        for step in sorted(newest.values(), reverse=True):
+            found = self._repeat(step, shortage)
+            if found.verdict != Verdict.NOT_REPRODUCED:
+                break
+        return found
+
+    def _repeat(self, step: int, shortage: Shortage) -> ReplayResult:
+        for method in (Method.BY_PASSES, Method.BY_STEPS):
+            result = self._confirm_with_fallbacks(method, [step])
             if result.done or result.leak:
                 return verdict.of_leak(result.leak, shortage, method)
-            if not result.started or result.problem or result.ended_by != "exit" or method == Method.BY_STEPS:
-                return self._not_replayed(result)
-        return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason="no step was recorded")
+            if not result.started or result.problem or result.ended_by != "exit":
+                break
+        return self._not_replayed(result)
 
     def _compare_losses(self) -> ReplayResult:
         """Runs a spike's trials in the job's epoch, and then at its step count, which the loss may depend on."""

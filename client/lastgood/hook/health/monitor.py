@@ -80,7 +80,7 @@ class HealthMonitor:
         while self.waiting and time.monotonic() < deadline:
             time.sleep(0.002)
             self.catch_up()
-        self.spikes.publish()
+        self.spikes.close()
 
     def _judge(self, measures: Measures, named: dict[str, float], values: StepValues) -> None:
         fault = self.episodes.judge(values)

@@ -134,13 +134,18 @@ class SpikeWatch:
             known.rise.add(step.loss)
             known.steps, spike.peak, spike.until = known.steps + 1, known.rise.peak, step.number
         if known.rise.is_over or not known.task.runs_beside(task):
-            spike.outcome, self._open = "recovered" if known.rise.is_over else "left", None
-        elif known.steps >= _PAGE_STEPS and time.monotonic() - known.since >= _PAGE_SECONDS:
+            spike.outcome, self._open = "left" if known.rise.is_high else "recovered", None
+        elif known.steps >= _PAGE_STEPS and known.rise.is_high and time.monotonic() - known.since >= _PAGE_SECONDS:
             spike.outcome = "lasting"
         if spike.outcome != before:
-            self.publish()
+            self._publish()
 
-    def publish(self) -> None:
+    def close(self) -> None:
+        if self._open and not self._open.rise.is_high:
+            self._open.spike.outcome = "recovered"
+        self._publish()
+
+    def _publish(self) -> None:
         if self.spikes:
             documents.write(self._spool.folder / layout.SPIKES, Spikes(spikes=self.spikes))
 
