@@ -43,6 +43,22 @@ def test_ddps_unused_parameters_are_named_with_their_rank_and_step(space):
 
 
 @pytest.mark.cluster
+def test_a_timeout_is_not_filed_under_a_batch_that_the_rank_has_skipped(space):
+    body = """
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    for step, x in enumerate(DataLoader(torch.rand(40, 4), batch_size=4), 1):
+        if (rank, step) != (1, 7):
+            model(x).sum().backward()
+        if step == 7:
+            break
+    dist.barrier()
+    """
+    space.run(space.write(HEAD + body), "4", ranks=2, env=ENV)
+    found = space.incident()
+    assert (found["family"], found["rank"], found["step"]) == ("collective_timeout", 1, 6)
+
+
+@pytest.mark.cluster
 @pytest.mark.parametrize(("ending", "family"), [("dist.barrier()", "collective_timeout"), ("", "peer_lost")])
 def test_uneven_data_is_explained(space, ending, family):
     body = f"""

@@ -37,6 +37,7 @@ def test_rows_that_are_shuffled_into_other_batches_keep_their_names(space):
     run(space, source)
     incident = space.incident()
     assert (summary(incident), names(incident), incident["epoch"]) == (("reproduced", "data", [None]), ["row-41"], 1)
+    assert any("may depend on the draw" in gap for gap in incident["unknown"])
 
 
 def test_a_sample_of_several_crops_is_named_with_the_bad_crops_row(space):

@@ -11,7 +11,8 @@ from lastgood.steps.tracker import StepTracker
 
 def _came_before_forward(described: ErrorReport, error: BaseException, tracker: StepTracker, is_refused: bool) -> bool:
     """Whether the error struck between a fetch and that batch's step. The newest batch may have been refused."""
-    if described.on_device or not tracker.binder.pending:
+    is_of_peers = described.peer_lost or described.family == Family.COLLECTIVE_TIMEOUT  # so no batch has a part in it
+    if described.on_device or is_of_peers or not tracker.binder.pending:
         return False
     newest, step = tracker.binder.pending[-1], tracker.step
     if newest.pass_.ended and newest.pass_.bound and not (newest.pass_.in_order or newest.pass_.held):

@@ -49,7 +49,7 @@ class SampleInquiry(SampleNames):
             yield from self._weigh(bad.rows, operand)
         if found.samples:
             claims.support(found, Claim.SAMPLE, "the batch fails with each of them alone, and passes without them")
-            if self._loader is not None and found.samples[0].fails_again is None and not found.made_by:
+            if (self._loader or regrouped) and found.samples[0].fails_again is None and not found.made_by:
                 claims.withhold(found, Claim.BLAME, "it could not be fetched again, so it may depend on the draw")
             if self._loader is not None and batches.indices:
                 self._name(field_name if operand and batches.samples else None)
