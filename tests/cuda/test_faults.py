@@ -119,3 +119,16 @@ def test_skip_trains_on(space, script):
 
 def test_a_scan_finds_the_label_before_training(space, script):
     assert samples_of(space.ask("scan", "--", sys.executable, script, "label")) == [301]
+
+
+def test_a_job_that_fails_in_its_first_fetch_is_replayed_with_its_gpu(space):
+    source = """
+    import torch
+    model = torch.nn.Linear(4, 1).to(f"cuda:{0 % torch.cuda.device_count()}")
+    rows = [torch.ones(3 if index == 2 else 4) for index in range(32)]
+    for batch in torch.utils.data.DataLoader(rows, 8):
+        model(batch.cuda()).sum().backward()
+    """
+    watch(space, sys.executable, space.write(source))
+    incident = space.incident()
+    assert (samples_of(incident), incident["replay"]["device"]) == ([2], "cuda")

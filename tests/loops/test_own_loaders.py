@@ -149,4 +149,5 @@ def test_the_transform_behind_a_regrouped_row_is_named(space):
                 yield torch.utils.data.default_collate([buffer.pop(0) for _ in range(8)])
     """
     script, _ = run(space, source + LOOP.format("again(DataLoader(Scaled(), 8))"))
-    assert space.incident()["made_by"]["line"] == line_of(script)
+    made_by = space.incident()["made_by"]
+    assert (made_by["op"], made_by["line"]) == ("div", line_of(script))

@@ -454,6 +454,8 @@ class Recorder(Observer):
             described.model = self._models.size(on_gpu=described.pool == Pool.GPU)
         if not self._is_stopped:
             self._errors.place(described, error)
+        if not (self._tracker.steps or described.on_device) and (in_use := devices.describe_current_gpu()):
+            self.spool.describe(in_use, self._weights.sharded)  # no step has shown it, yet the script will ask for it
         if described.family == Family.UNUSED_PARAMETERS and self._peers:
             described.unused = self._peers.unused_parameters(error)
         if not (described.on_device or self._is_stopped) and self.spool.is_deleted():

@@ -41,6 +41,14 @@ _PLAIN_TYPES, _STRIDED = (torch.Tensor, torch.nn.Parameter), torch.strided
 _LOSS = torch.nn.modules.loss._Loss
 
 
+@contextlib.contextmanager
+def dispatch_modes_enabled() -> Iterator[None]:
+    """Undoes an enclosing `DisableTorchDispatch`."""
+    set_excluded, keys = _C._SetExcludeDispatchKeyGuard, _C.DispatchKey
+    with set_excluded(keys.Python, False), set_excluded(keys.PythonTLSSnapshot, False):
+        yield
+
+
 def never_compile(function: Function) -> Function:
     """Marks a function that Dynamo may inline, but never compiles as a frame of its own. It needs no dynamo import."""
     if hasattr(_eval_frame, "set_code_exec_strategy"):

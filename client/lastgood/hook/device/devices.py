@@ -164,6 +164,13 @@ class CudaDevice:
             return values.tolist()
 
 
+def describe_current_gpu() -> recording.Device | None:
+    """None if the script has not started CUDA."""
+    if not torch.cuda.is_initialized():
+        return None
+    return CudaDevice(torch.device("cuda", torch.cuda.current_device())).describe()
+
+
 def device_for(tensor: torch.Tensor) -> RankDevice | None:
     return CudaDevice(tensor.device) if tensor.is_cuda else None
 

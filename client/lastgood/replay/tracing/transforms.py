@@ -16,6 +16,7 @@ from lastgood.replay.tracing.flow import Flow
 from lastgood.replay.tracing.native_steps import TorchOps, opencv_traced
 from lastgood.replay.tracing.validity import Validity, culprit
 from lastgood.system import frames
+from lastgood.tensors.torch_private import dispatch_modes_enabled
 
 
 class Tracer:
@@ -40,6 +41,7 @@ class Tracer:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(opencv_traced(flow))
+            stack.enter_context(dispatch_modes_enabled())  # a batch from no loader is diagnosed behind the boundary
             stack.enter_context(TorchOps(flow))
             torch.zeros(())  # the first op under a mode imports much of torch, which is slow when traced
             stack.enter_context(opened_files.seen(on_open))
