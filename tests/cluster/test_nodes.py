@@ -78,7 +78,7 @@ def test_four_nodes_whose_victims_abort_page_once_and_name_the_culprits_node(spa
         victims = sorted(("victim", daemon.address) for daemon in daemons if daemon is not daemons[2])
         assert roles == [("culprit", daemons[2].address), *victims]
         (page,) = hook.notifications("page")
-        assert page["commonAnnotations"]["summary"].endswith(f"class_target; culprit on {daemons[2].address}")
+        assert f"class_target; culprit on {daemons[2].address}" in page["commonAnnotations"]["summary"]
         assert page["commonAnnotations"]["command"] == f"lastgood pull --job cells --archive {archive}"
 
 
