@@ -70,6 +70,7 @@ def test_an_open_incident_is_archived_from_a_standing_daemon_while_the_job_goes_
 
 
 @pytest.mark.faults
+@pytest.mark.whole_job
 def test_a_sigterm_ends_the_replay_and_the_incident_is_archived(space, archive):
     hangs_in_a_replay = "    import os, time\n    '_LASTGOOD_REPLAY' in os.environ and time.sleep(600)\n"
     script, log = space.write(hangs_in_a_replay + SCRIPT), space.root / "termination-log"

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from lastgood.bundle.manifest import Bundle
-from tests.goldens.observe import Observer
+from tests.goldens.observe import RELEASES, Observer
 from tests.goldens.scenarios import LOGS, SCENARIOS
 from tests.support import jobs
 from tests.support.jobs import ROOT
@@ -39,7 +39,7 @@ def laptop(space, programs, monkeypatch):
     """Its `lastgood` is the installed one, and its state folder holds an incident from another machine."""
     monkeypatch.setattr(jobs, "LASTGOOD", [programs / "lastgood"])
     space.env["PYTHONPATH"] = ""
-    Observer(space).unpack(TOKENS)
+    Observer(space).unpack(TOKENS, RELEASES[-1])
     return space
 
 
