@@ -63,6 +63,11 @@ def _sample(job: Job, incident: Incident) -> Grade:
     return max(grades, key=list(Grade).index, default=Grade.UNKNOWN)
 
 
+def _is_repeat(job: Job, run: Run, answer: Answer, incident: Incident) -> bool:
+    others = (each for each in run.incidents if each["family"] == answer.family and not _is_skipped(job, run, each))
+    return any((each["step"] or 0) < (incident["step"] or 0) for each in others)
+
+
 def _statements(job: Job, run: Run, answer: Answer, incident: Incident) -> dict[str, Grade]:
     made_by, made_at = incident["made_by"], job.line("makes") if answer.has_sample else None
     verdict = incident["verdict"] == ("reproduced" if answer.hung_rank is None else "not_replayed") or None
@@ -80,7 +85,9 @@ def _statements(job: Job, run: Run, answer: Answer, incident: Incident) -> dict[
     if answer.has_sample:
         fields = {sample["field"] for sample in incident["samples"]} - {None}
         grades["field"] = _absence(sorted(fields - {f'batch["{answer.field}"]'}))
-    checks = LineChecks(job, run, answer, incident)
+    checks = LineChecks(
+        job, run, answer, incident, is_repeat=answer.has_sample and _is_repeat(job, run, answer, incident)
+    )
     (_, headline), *rows = rows_of(incident["printed"])
     grades |= {name: _grade(is_right, is_right) for name, is_right in checks.of_headline(headline).items()}
     grades["role"] = _grade(incident["role"] != "suspect" or None, incident["role"] == "culprit")

@@ -54,6 +54,7 @@ class LineChecks:
     run: Run
     answer: Answer
     incident: dict[str, Any]
+    is_repeat: bool = False  # a job that runs on meets its sample again, and may get a further report
 
     @property
     def _ranks(self) -> list[int]:
@@ -61,6 +62,8 @@ class LineChecks:
 
     @property
     def _trips(self) -> list[Trip]:
+        if self.is_repeat:
+            return [trip for rank in self._ranks for trip in self.run.trips[rank] if trip.is_faulty]
         return [trip for rank in self._ranks for trip in failing_trips(self.job, self.run, self.answer, rank)]
 
     def _trip(self, number: int) -> Trip:
@@ -72,7 +75,7 @@ class LineChecks:
             return {"headline": False}
         step = int(said["step"] or 0)
         trips = [trip for trip in self._trips if trip.number == step] or self._trips
-        first = self.incident["rank"] in first_ranks(self.job, self.run, self.answer)
+        first = bool(trips) if self.is_repeat else self.incident["rank"] in first_ranks(self.job, self.run, self.answer)
         return {
             "rank": said["rank"] and first,
             "step": said["step"] and any(trip.number == step for trip in trips),

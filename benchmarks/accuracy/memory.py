@@ -27,6 +27,7 @@ CAUSES = {
     "large_model": ("parts", "own state"),
     "fragments": ("fragments", "fragmented"),
 }
+_STACK_BYTES = 512 << 10  # the kernel counts the stack in the data size, but not against its limit
 
 
 @dataclass
@@ -80,7 +81,9 @@ def _checks(job: MemoryJob, run: Run, incident: dict[str, Any]) -> dict[str, Cal
         "headline": lambda _: incident["step"] == last + (cause == "workers"),
         "error": lambda text: "did not fit" in text or "memory limit" in text,
         "failure": lambda text: cause != "long_sample" or text.endswith(f":{job.line('attends')}"),
-        "memory": lambda text: text.startswith("GPU" if job.on_gpu else "host") and memory["level"] <= memory["limit"],
+        "memory": lambda text: (
+            text.startswith("GPU" if job.on_gpu else "host") and memory["level"] <= memory["limit"] + _STACK_BYTES
+        ),
         "growth": lambda text: (
             cause in _LEAKS and is_near(growth["per_step"], job.kept) and ("evaluation" in text) == in_evaluation
         ),

@@ -75,7 +75,8 @@ def test_nodes_are_joined_and_large_files_come_back_whole(space, port):
         pulled = Bundle.open(space.pull(culprit.id, "--archive", URL)).verify()
         assert pulled.path("weights/step-5.safetensors").read_bytes() == weights
         keys = [item["Key"] for item in client.list_objects_v2(Bucket="faults")["Contents"]]
-        assert len(entries := [key for key in keys if "/index/" in key]) == 2
+        entries = [key for key in keys if "/index/" in key]
+        assert len(entries) == 2
         grants = client.get_object_acl(Bucket="faults", Key=entries[0])["Grants"]  # moto has none for a large file
         assert [grant["Grantee"]["Type"] for grant in grants] == ["CanonicalUser"]
         assert "cannot use the archive s3://mistyped" in space.lastgood("list", "--archive", "s3://mistyped").stderr

@@ -151,3 +151,24 @@ def test_the_transform_behind_a_regrouped_row_is_named(space):
     script, _ = run(space, source + LOOP.format("again(DataLoader(Scaled(), 8))"))
     made_by = space.incident()["made_by"]
     assert (made_by["op"], made_by["line"]) == ("div", line_of(script))
+
+
+def test_a_regrouped_loop_reaches_a_late_branch_without_meeting_the_bad_row_on_the_way(space):
+    source = """
+    labels[41] = 3
+    late = 0 if "_LASTGOOD_REPLAY" in os.environ else 2  # stands for an order that no seed fixes
+    def again(loader):
+        buffer = []
+        for batch in loader:
+            buffer += zip(*batch)
+            if len(buffer) >= 24:
+                yield torch.utils.data.default_collate([buffer.pop(0) for _ in range(8)])
+    step = 0
+    for epoch in range(4):
+        order = [at for at in range(128) if at != 41 or epoch >= late]
+        for rows, targets, _ in again(DataLoader([(features[at], labels[at], f"row-{at}") for at in order], 8)):
+            step += 1
+            update(F.cross_entropy(model(rows), targets) if step > 16 else model(rows).mean())
+    """
+    run(space, source)
+    assert names(space.incident()) == ["row-41"]

@@ -117,8 +117,13 @@ class Feeder:
     def feed_loose(self, fetch: Fetch) -> None:
         """Puts the recorded batch in place of one that came from no loader, if its time has come."""
         due = None if self._plan.method == Method.RERUN else self.schedule.peek(self.key_of(fetch.pass_), 1)
-        if due is None or self.schedule.is_early(due, fetch.pass_.fetched):
+        if due is None:
             fetch.payload = Delivery()
+        elif self.schedule.is_early(due, fetch.pass_.fetched):
+            fetch.payload = Delivery()
+            # The script's own batch may hold the bad sample, and end the run too soon. A marked one is replaced whole.
+            if fetch.pass_.source.kind == SourceKind.MARKED and (good := self.batches.good(due.batch.source)):
+                fetch.batch = self.load_loose(good, fetch)
         else:
             self.schedule.take(due)
             fetch.payload, fetch.batch = Delivery(due.step, due.batch), self.load_loose(due.batch, fetch)
