@@ -61,6 +61,29 @@ def test_the_rank_that_left_the_pattern_is_named(space, in_loop, after_loop, ran
 
 @pytest.mark.whole_job
 @pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_that_never_gives_a_record_names_it(space, workers):
+    source = f"""
+    import time
+    class Stuck(Files):
+        def __getitem__(self, index):
+            if index == 41:
+                time.sleep(900)
+            return super().__getitem__(index)
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            worker = torch.utils.data.get_worker_info()
+            return (Stuck()[index] for index in (range(worker.id, 128, 2) if worker else range(128)))
+    for rows, targets in DataLoader(Stream(), 8, num_workers={workers}):
+        update(F.cross_entropy(model(rows), targets))
+    """
+    script = space.write(START + textwrap.dedent(source))
+    job = space.start(*LASTGOOD, "run", "--stall-seconds", "1", "--", *launcher(), script)
+    incident = wait_for(lambda: space.ask("list") and (found := space.incident())["samples"] and found, "the sample")
+    assert (job.poll(), incident["origin"], names(incident)) == (None, "data", ["41.png"])
+
+
+@pytest.mark.whole_job
+@pytest.mark.parametrize("workers", [0, 2])
 def test_a_fetch_that_never_returns_names_its_sample_while_the_job_hangs(space, workers):
     source = f"""
     import time
@@ -78,3 +101,23 @@ def test_a_fetch_that_never_returns_names_its_sample_while_the_job_hangs(space, 
     assert job.poll() is None and (summary(incident), names(incident)) == (("reproduced", "data", [41]), ["41.png"])
     where = "waits for worker 1 of the data loader, which hangs" if workers else "hangs in the data loader"
     assert f"{where} at train.py:{line_of(script)}" in " ".join(space.lastgood("show", "last").stdout.split())
+
+
+@pytest.mark.whole_job
+def test_a_stream_that_waits_for_a_producer_is_not_blamed(space):
+    source = """
+    import queue
+    made = queue.Queue()
+    for index in range(0 if "_LASTGOOD_REPLAY" in os.environ else 40):
+        made.put(index)
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (Files()[index] for index in iter(made.get, None))
+    for rows, targets in DataLoader(Stream(), 8):
+        update(F.cross_entropy(model(rows), targets))
+    """
+    space.start(
+        *LASTGOOD, "run", "--stall-seconds", "1", "--", *launcher(), space.write(START + textwrap.dedent(source))
+    )
+    wait_for(lambda: space.ask("list") and "showed nothing" in space.incident()["replay"]["reason"], "the replay")
+    assert summary(space.incident()) == ("not_replayed", "unknown", [])

@@ -3,7 +3,8 @@
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class LoaderHang(Exception):
@@ -35,6 +36,16 @@ class _Patience:
             self._depth -= 1
             signal.setitimer(signal.ITIMER_REAL, self.seconds if self._depth else 0, self.seconds)
             signal.signal(signal.SIGALRM, before)
+
+    def each(self, items: Iterable[Any]) -> Iterator[Any]:
+        """Gives each item the whole limit."""
+        iterator, end = iter(items), object()
+        while True:
+            with self.limit():
+                item = next(iterator, end)
+            if item is end:
+                return
+            yield item
 
 
 def _interrupt(*_: object) -> None:

@@ -77,6 +77,7 @@ class FetchNote:
     record: FetchRecord  # as far as its pass tells
     position: int = 0
     indices: Indices = None
+    is_stream: bool = False
     workers: int = 0
     worker: int | None = None
 

@@ -203,7 +203,7 @@ class FaultLog:
     def seal_stall(self, identity: Identity, reader: SpoolReader, note: FetchNote) -> None:
         """Keeps the first few fetches that hang. A slow file system may cause any number."""
         count = sum(report.kind == "stall" for report in self.reports.values())
-        if count < _MAX_STALLS and note.indices is not None:
+        if count < _MAX_STALLS and (note.indices is not None or note.is_stream):
             last = reader.statistics(newest := reader.steps.newest()) or StepStatistics(step=0)
             reporter, epoch = self._reporter(identity, f"stall {count}"), last.epoch if note.position else None
             report = StallReport(**vars(reporter), time=time.time(), step=newest + 1, epoch=epoch, captured=True)

@@ -63,7 +63,10 @@ class Intake:
         record.listing = datasets.listing(loader.dataset) if loader and loader.has_indices else None
         writer = self._writer_for(where)
         known, workers = to_json(record), loader.workers if loader else 0
-        pass_.payload = PassNotes(where, writer, known, batches, bool(workers), {"record": known, "workers": workers})
+        note = {"record": known, "workers": workers}
+        if loader and loader.dataset is not None and not loader.has_indices:
+            note["is_stream"] = True
+        pass_.payload = PassNotes(where, writer, known, batches, bool(workers), note)
         self.passes.add(pass_)
         return pass_.payload
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
-from lastgood.batches import marks, naming, quarantine, refetch
+from lastgood.batches import marks, naming, quarantine, refetch, stream_errors
 from lastgood.batches.copying import copy_of
 from lastgood.batches.loaders import Loader
 from lastgood.records.codec import fields_of
@@ -13,7 +13,7 @@ from lastgood.records.conclusions import DatasetLevel, Diagnosis, Sample, Sample
 from lastgood.records.kinds import Claim, Origin
 from lastgood.records.recording import RecordedBatch
 from lastgood.replay import claims
-from lastgood.replay.diagnosis import bad_files, draws, search, stream_errors
+from lastgood.replay.diagnosis import bad_files, draws, search
 from lastgood.replay.diagnosis.guard import Guard
 from lastgood.replay.runtime.player import Player
 from lastgood.steps.errors import describe_error, signature

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lastgood.batches import datasets, rows
+from lastgood.batches import datasets, refetch, rows, stream_errors
 from lastgood.batches.loaders import Loader
 from lastgood.batches.patience import patience
 from lastgood.batches.structure import take_apart
@@ -55,16 +55,18 @@ class Batches:
     def limit_patience(self, key: str, loader: Loader) -> None:
         """Sets how long a fetch may take before it counts as hung, by the time that a good batch takes here."""
         if self._recorded.recording.hangs and patience.seconds is None:
-            good, started = self.good(key), time.monotonic()
+            good, started, usual = self.good(key), time.monotonic(), _UNKNOWN_FETCH_SECONDS
             if good and (indices := self.indices_of(good, loader)) is not None:
                 loader.fetch(indices)
-            usual = time.monotonic() - started if good else _UNKNOWN_FETCH_SECONDS
+                usual = time.monotonic() - started
             patience.seconds = math.ceil(_HANG_FACTOR * usual)
 
     def build(self, batch: RecordedBatch, loader: Loader) -> Any:
         """Builds a batch that the job's loader could not. What the loader raises now goes to the caller."""
         if (indices := self.indices_of(batch, loader)) is not None:
             return loader.fetch(indices, self._recorded.rng(batch.built_rng))
+        if self._recorded.recording.hangs:
+            return self._build_hung(batch, loader)
         deadline, batches = time.monotonic() + _STREAM_SECONDS, loader.start()
         try:
             for _ in range(batch.position):
@@ -76,6 +78,18 @@ class Batches:
         for built in batches:
             return built
         self._give_up(f"the stream ends before its batch {batch.position + 1}")
+
+    def _build_hung(self, batch: RecordedBatch, loader: Loader) -> Any:
+        """Reads the stream in this process, since a worker that hangs cannot be interrupted."""
+        reading = stream_errors.read_batch(loader, batch.position) if not loader.has_indices else None
+        size = loader.batch_size or 1
+        # One that gives nothing, or stops sooner than in the job, may only lack whatever fed it there.
+        if reading is None or reading.count < max(1, batch.position // (loader.workers or 1) * size):
+            self._give_up(f"the loader did not get to its batch {batch.position + 1}")
+        if reading.error and len(reading.samples) < size:
+            raise reading.error
+        with refetch.as_in_loader():
+            return loader.collate_fn(reading.samples if loader.is_batched else reading.samples[0])
 
     def _unmasked(self, batch: RecordedBatch, loader: Loader | None, recorded: Any) -> Any:
         """The recorded tensors, with the dataset's own text where it differs only in what was hidden as a secret."""

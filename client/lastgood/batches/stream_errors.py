@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from lastgood.batches import opened_files, refetch
 from lastgood.batches.loaders import Loader
+from lastgood.batches.patience import patience
 from lastgood.system import frames
 from lastgood.tensors import torch_private
 
@@ -38,7 +39,7 @@ def read_batch(loader: Loader, position: int) -> Reading | None:
         if workers:
             stack.enter_context(torch_private.as_worker(position % workers, workers, loader.dataset))
         try:
-            for number, sample in enumerate(loader.dataset):
+            for number, sample in enumerate(patience.each(loader.dataset)):
                 reading.count += 1
                 (reading.samples if before <= number < before + size else earlier).append(sample)
                 if len(reading.samples) == len(earlier) == size or time.monotonic() > deadline:
