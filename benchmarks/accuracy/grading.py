@@ -125,6 +125,8 @@ def grade(job: Job, run: Run) -> dict[str, Grade]:
     reports = [_statements(job, run, answer, each) for each in run.incidents if not _is_skipped(job, run, each)]
     skipped = [_statements(job, run, SKIPPED, each) for each in run.incidents if _is_skipped(job, run, each)]
     grades = reports[0] if reports else dict.fromkeys(("verdict", *HEADLINE), Grade.UNKNOWN)
+    if answer.has_sample and "the data is not the cause" in run.errors:
+        grades["origin"] = Grade.WRONG
     for other in (*reports[1:], *skipped):
         grades |= {name: Grade.WRONG for name, each in other.items() if each == Grade.WRONG}
     innocent = [line for line in run.quarantined if not answer.has_sample or f"train/{job.planted:03d}.rec" not in line]

@@ -260,6 +260,27 @@ def test_a_bug_in_a_branch_of_every_third_step_is_no_incident(space):
     assert report.endswith("the data is not the cause: a good batch fails in the same way.")
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_batch_that_passed_with_the_bad_sample_before_the_branch_began_does_not_clear_the_data(space, is_stream):
+    source = f"""
+    class Net(nn.Linear):
+        def forward(self, rows, is_due):
+            if is_due and rows.max() > 5:
+                raise ValueError("out of range")
+            return super().forward(rows)
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (Files()[index] for index in range(64))
+    net, features[42] = Net(4, 3), 9
+    for epoch in range(3):
+        for rows, targets in DataLoader(Stream() if {is_stream} else Subset(Files(), range(64)), 8):
+            F.cross_entropy(net(rows, epoch == 2), targets).backward()
+    """
+    _, report = run(space, source)
+    assert "the data is not the cause" not in report
+    assert is_stream or summary(space.incident()) == ("reproduced", "data", [42])
+
+
 def test_a_sample_that_fails_only_in_such_a_branch_is_named(space):
     run(space, NOW_AND_THEN.format(limit=5))
     assert summary(space.incident()) == ("reproduced", "data", [42])

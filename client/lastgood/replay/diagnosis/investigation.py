@@ -38,6 +38,14 @@ class Investigation:
     def _loader(self, entry: RecordedBatch) -> Callable[[RecordedBatch], Any]:
         return functools.partial(self._player.batches.load, loader=self._player.loaders.get(entry.source))
 
+    def _other_good_batches(self) -> dict[str, Callable[[], Any]]:
+        batches, step = self._player.batches, self._failing.step
+        return {
+            entry.source: functools.partial(self._loader(entry), others[-1])
+            for entry in self._failing.batches
+            if (others := batches.all_good(entry.source, step)[1:])
+        }
+
     def _good_batches(self) -> dict[str, Callable[[], Any]]:
         pairs = (
             (entry, self._player.batches.good(entry.source, self._failing.step)) for entry in self._failing.batches
@@ -77,6 +85,10 @@ class Investigation:
     def _passes_in_its_place(self, good: Trial) -> Generator[Trial, bool | None, bool]:
         if (fails := (yield from self._lab.fails(good)) if good.batches else None) is not False:
             self._found.good_batch_fails, self._found.no_batch_fits = bool(fails), bool(fails and self._player.room)
+            if fails and not self._player.room and (others := self._other_good_batches()):
+                # The first may hold the bad sample too, from a step that did not take the failing branch.
+                second = yield from self._lab.fails(Trial("trying another good batch", others))
+                self._found.good_batch_fails = second is not False
             if not self._found.no_batch_fits:
                 claims.withhold(self._found, Claim.BATCH, "no good batch was seen to pass in its place")
         return fails is False

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -32,15 +32,29 @@ class Batches:
 
     def good(self, key: str | None, before: float = math.inf) -> RecordedBatch | None:
         """The oldest batch of a source that the job finished well; a newer one may only have looked so."""
-        steps = [step for step in self._recorded.recording.steps if step.step < before and step.good]
-        batches = [*self._recorded.recording.kept, *(batch for step in steps for batch in step.batches)]
-        usable = (batch for batch in batches if batch.source == key and batch.path and not batch.unbuilt)
-        best = sorted(usable, key=lambda batch: -self._size_of(batch))  # a pass's last may be too short for other steps
+        best = self.all_good(key, before)
         return best[: 1 + self._doubts_good_batch][-1] if best else None
 
-    def _size_of(self, batch: RecordedBatch) -> int:
+    def all_good(self, key: str | None, before: float) -> list[RecordedBatch]:
+        """The best first. One with a sample of a bad step may have passed by luck, and a short one may fit no step."""
+        recording = self._recorded.recording
+
+        def usable(batches: Iterable[RecordedBatch]) -> list[RecordedBatch]:
+            return [batch for batch in batches if batch.source == key and batch.path and not batch.unbuilt]
+
+        good = (batch for step in recording.steps if step.step < before and step.good for batch in step.batches)
+        bad = usable(batch for step in recording.steps if not step.good for batch in step.batches)
+        doubted = {index for batch in bad for index in self._listed(batch)}
+
+        def flaws(batch: RecordedBatch) -> tuple[int, bool]:
+            indices = self._listed(batch)
+            return -len(indices), not doubted.isdisjoint(indices)
+
+        return sorted(usable([*recording.kept, *good]), key=flaws)
+
+    def _listed(self, batch: RecordedBatch) -> list[int]:
         indices = self._recorded.header(batch).indices
-        return len(indices) if isinstance(indices, list) else 1
+        return indices if isinstance(indices, list) else [] if indices is None else [indices]
 
     def indices_of(self, batch: RecordedBatch, loader: Loader) -> Indices:
         """A batch's indices, if they still stand for the job's samples."""
