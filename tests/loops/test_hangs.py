@@ -59,6 +59,7 @@ def test_the_rank_that_left_the_pattern_is_named(space, in_loop, after_loop, ran
     assert advice in report and "different numbers of batches" not in report
 
 
+@pytest.mark.answers
 @pytest.mark.whole_job
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_that_never_gives_a_record_names_it(space, workers):
@@ -103,6 +104,7 @@ def test_a_fetch_that_never_returns_names_its_sample_while_the_job_hangs(space, 
     assert f"{where} at train.py:{line_of(script)}" in " ".join(space.lastgood("show", "last").stdout.split())
 
 
+@pytest.mark.answers
 @pytest.mark.whole_job
 def test_a_stream_that_waits_for_a_producer_is_not_blamed(space):
     source = """
@@ -121,3 +123,30 @@ def test_a_stream_that_waits_for_a_producer_is_not_blamed(space):
     )
     wait_for(lambda: space.ask("list") and "showed nothing" in space.incident()["replay"]["reason"], "the replay")
     assert summary(space.incident()) == ("not_replayed", "unknown", [])
+
+
+@pytest.mark.answers
+@pytest.mark.whole_job
+def test_a_hung_fetch_is_not_filed_under_a_nan_that_the_script_skipped_before(space):
+    source = """
+    import time
+    class Stuck(Files):
+        def __getitem__(self, index):
+            if index == 41:
+                time.sleep(900)
+            return super().__getitem__(index)
+    for step, (rows, targets) in enumerate(DataLoader(Stuck(), 8), 1):
+        loss = F.cross_entropy(model(rows), targets * 0 - 100 if step == 3 else targets)
+        if not loss.isnan():
+            update(loss)
+    """
+    space.start(
+        *LASTGOOD, "run", "--stall-seconds", "1", "--", *launcher(), space.write(START + textwrap.dedent(source))
+    )
+
+    def diagnosed_stalls():
+        stalls = (space.ask("show", each["id"]) for each in space.ask("list") if each["family"] == "stall")
+        return [each for each in stalls if each["controls"]]
+
+    (incident,) = wait_for(diagnosed_stalls, "the diagnosis")
+    assert (incident["step"], incident["first_non_finite"]) == (6, None)

@@ -139,8 +139,8 @@ class Confirm(Player):
         if self.plan.family == Family.HOST_ERROR and self.plan.error and self.plan.error.type == error.type:
             error.family = Family.HOST_ERROR if is_plain(error) else error.family
         may_be_apart = self.recording.non_finite_step is None or error.family == Family.CLASS_TARGET
-        if may_be_apart and not (self._was_spoiled if error.on_device else self._is_spoiled()):
-            self.result.non_finite_step = None  # an earlier step's NaN has left no trace
+        if error.in_loader or (may_be_apart and not (self._was_spoiled if error.on_device else self._is_spoiled())):
+            self.result.non_finite_step = None  # an earlier step's NaN cannot reach a loader, or has left no trace
         self._note_non_finite(delivery)
         step = delivery.step.step if delivery.step else None
         if step in self.result.ran and not verdict.is_same_family(self.plan.family, error.family):
