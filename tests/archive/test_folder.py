@@ -178,12 +178,12 @@ def test_shards_come_from_this_failure_and_not_from_an_earlier_one(tmp_path, fol
     stored.archive(folder, tmp_path, incident(1, ago=1000), shards(2, b"old") | shards(3, b"old"))
     stored.archive(folder, tmp_path, incident(1, step=6), shards(2, b"new"))
     stored.archive(folder, tmp_path, incident(1, job="other"), shards(3, b"other"))
-    assert fetch_shards(str(folder), "train", 0, 5, {2, 3}, tmp_path / "got", 0, time.time()) == {2}
+    assert fetch_shards(str(folder), "train", 0, {2, 3}, tmp_path / "got", 0, time.time()) == {2}
     assert {p.name: p.read_bytes() for p in (tmp_path / "got").iterdir()} == {
         "rank-2.safetensors": b"new",
         "rank-2.json": b"{}",
     }
-    assert fetch_shards(str(tmp_path / "absent"), "train", 0, 5, {2}, tmp_path / "none", 0) == set()
+    assert fetch_shards(str(tmp_path / "absent"), "train", 0, {2}, tmp_path / "none", 0, time.time()) == set()
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_ranks_that_stand_alike_share_a_clause():
 def test_a_rank_without_the_stack_handler_survives_being_probed(tmp_path):
     (tmp_path / layout.STACK).touch()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as rank:
-        watch = StallWatch(SpoolReader(tmp_path), rank.pid, 0.2, on_gpu=False)
+        watch = StallWatch(SpoolReader(tmp_path), rank.pid, 0.2)
         wait_for(lambda: watch.update(1) or watch.stalled, "the stall")
     assert (rank.returncode, watch.stack[:9]) == (0, "(no stack")
 

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from lastgood.spool import layout
 from tests.faults.training import Training
 from tests.support.jobs import wait_for
 
@@ -19,6 +20,7 @@ def test_a_fault_after_a_logout_has_its_batch_and_weights(space):
     job = Training(space, "pause=8", "bad=9").wait_for_steps()
     log_out(space)
     job.wait_for_steps()
+    wait_for(lambda: any(space.spools.glob(f"*/{layout.LIMITS}")), "the limits")
     assert job.finish() == 1
     incident = space.incident()
     assert (incident["family"], incident["lacks"], incident["weights"]["state"]) == ("class_target", [], "exact")

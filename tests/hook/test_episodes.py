@@ -13,3 +13,22 @@ def test_what_a_collapsed_loss_scale_ruins_is_no_new_episode(scale, episodes):
         assert health.judge(StepValues(loss=nan, gradient_norm=nan, loss_scale=now))
         health.note(step, 0.0)
     assert health.count == episodes
+
+
+OVERFLOW_BETWEEN = """
+    import torch
+
+    model = torch.nn.Linear(4, 1)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.01), torch.amp.GradScaler("cpu")
+    for step, rows in enumerate(torch.utils.data.DataLoader(torch.ones(40, 4), 4), 1):
+        loss = model(rows).sum() * {5: torch.inf, 6: 1e36, 7: torch.inf, 8: torch.inf}.get(step, 1)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+"""
+
+
+def test_a_skipped_overflow_between_bad_losses_leaves_them_one_incident(space):
+    assert space.run(space.write(OVERFLOW_BETWEEN), flags=["--no-replay"]).returncode == 0
+    assert [entry["step"] for entry in space.ask("list")] == [5]

@@ -117,3 +117,10 @@ def test_the_only_time_in_a_report_is_the_whole_time():
     incident = incident_of({**labels(10), "rank": 0, "verdict": "reproduced", "replay": replay})
     assert text.headline(incident) == "rank 0 failed. Reproduced on the CPU."
     assert list(text.rows(incident))[-1] == ("took", "313 s to reproduce and diagnose")
+
+
+@pytest.mark.parametrize(("fetching", "command"), [(None, "pull ID"), ({"worker": 0}, "replay ID --diagnose")])
+def test_a_replay_is_suggested_for_a_hang_only_if_it_is_the_loaders(fetching, command):
+    hang = {"verdict": "not_replayed", "positions": [{"rank": 0, "step": 3, "fetching": fetching}]}
+    incident = incident_of({**hang, "batch": {"kind": "loader", "source": "Files"}})
+    assert text.next_step(incident, None) == ("next", f"lastgood {command}")

@@ -277,3 +277,23 @@ def test_without_contents_the_bundle_holds_no_batch_and_the_replay_fetches_it_ag
     assert load_file(bundle / "batches/failing/batch-0.safetensors") == {}
     assert json.loads((bundle / "batches/failing/batch-0.json").read_text())["indices"] == [28, 29, 30, 31]
     assert not list(bundle.glob("repro.*"))
+
+
+READY_BATCHES = """
+    import lastgood, torch
+
+    lastgood.limit(1, 0, 2)
+    batches = [(torch.ones(4, 4), torch.tensor([0, 1, 7 if index == 3 else 2, 0])) for index in range(6)]
+    model = torch.nn.Linear(4, 3)
+    for epoch in range(3):
+        for x, y in torch.utils.data.DataLoader(batches, batch_size=None):
+            torch.nn.functional.cross_entropy(model(x), y).backward()
+"""
+
+
+def test_skip_replaces_an_item_that_is_a_whole_batch_and_counts_it_once(space):
+    listed = space.cwd / "bad.txt"
+    flags = ["--on-fault", "skip", "--skip-budget", "1", "--quarantine", listed, "--no-replay"]
+    result = space.run(space.write(READY_BATCHES), flags=flags)
+    assert (result.returncode, result.stderr.count("lastgood: skipped")) == (0, 1), result.stderr
+    assert list(listed_in(listed).values()) == [{3}]

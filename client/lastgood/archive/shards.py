@@ -24,13 +24,10 @@ _POLL_SECONDS = 0.5
 log = logging.getLogger(__name__)
 
 
-def same_failure(
-    records: dict[Entry, ArchiveRecord], restart: int | None, step: int, when: float | None
-) -> dict[Entry, ArchiveRecord]:
+def same_failure(records: dict[Entry, ArchiveRecord], restart: int | None, when: float) -> dict[Entry, ArchiveRecord]:
     """The record of each node that is nearest in time. A victim may have noticed some steps later."""
     found = {entry: record for entry, record in records.items() if (record.summary.restart or 0) == (restart or 0)}
-    moment = when or max((record.summary.time for record in found.values() if record.summary.step == step), default=0)
-    apart = {entry: abs(record.summary.time - moment) for entry, record in found.items()}
+    apart = {entry: abs(record.summary.time - when) for entry, record in found.items()}
     near = sorted((entry for entry in found if apart[entry] <= _SAME_FAULT_SECONDS), key=apart.__getitem__)
     users = [entry.user for entry in near]
     user = own if (own := f"uid-{os.getuid()}") in users else next(iter(users), None)
@@ -44,7 +41,7 @@ def same_failure(
 class _Fetcher(threading.Thread):
     """A thread, so that its caller can leave it behind in a mount that hangs."""
 
-    def __init__(self, url: str, job: str, fault: tuple[int | None, int, float | None], folder: Path) -> None:
+    def __init__(self, url: str, job: str, fault: tuple[int | None, float], folder: Path) -> None:
         super().__init__(daemon=True)
         self.missing: set[int] = set()
         self.deadline = self.progressed = time.monotonic()
@@ -67,7 +64,7 @@ class _Fetcher(threading.Thread):
             time.sleep(_POLL_SECONDS)
 
     def _look(self, catalog: Catalog) -> None:
-        listed = [e for e in catalog.around(self._fault[2] or time.time(), _SEARCHED_SECONDS) if e.job == self._job]
+        listed = [e for e in catalog.around(self._fault[1], _SEARCHED_SECONDS) if e.job == self._job]
         known = {entry: self._records[entry] for entry in listed if entry in self._records}
         self._records = known | catalog.records(entry for entry in listed if entry not in known)
         for entry, record in same_failure(self._records, *self._fault).items():
@@ -108,18 +105,17 @@ def fetch_shards(
     url: str,
     job: str,
     restart: int | None,
-    step: int,
     missing: set[int],
     folder: Path,
     wait_seconds: float,
-    when: float | None = None,
+    when: float,
 ) -> set[int]:
     """Puts `rank-N.safetensors` and `rank-N.json` into `folder` for each missing rank that it finds, and returns those.
 
-    `when` is the time of the fault. Without it, this takes the job's latest failure in that step, of the last 12 hours.
+    `when` is the time of the fault.
     It waits up to `wait_seconds` for bundles to appear; copying may take longer. A broken archive gives no error.
     """
-    fetcher = _Fetcher(url, job, (restart, step, when), folder)
+    fetcher = _Fetcher(url, job, (restart, when), folder)
     fetcher.missing, fetcher.deadline = set(missing), time.monotonic() + wait_seconds
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -38,3 +38,8 @@ def substitute(index: int, size: int, quarantined: set[int], salt: int) -> int:
     """Chooses another index, the same in every run. Dropping the sample would give the ranks unequal batches."""
     start = (index * 2654435761 + salt * 40503 + 1) % size
     return next((at % size for at in range(start, start + size) if at % size not in quarantined), index)
+
+
+def with_good_ones(indices: list[int], bad: list[int], good: list[int]) -> list[int]:
+    """The indices, with the good ones taking turns in place of the bad."""
+    return [good[bad.index(index) % len(good)] if index in bad else index for index in indices]

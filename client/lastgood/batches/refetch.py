@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -70,6 +71,21 @@ def samples_of(
             with around(row):
                 samples.append(dataset[index])
         return samples
+
+
+def last_profiled(dataset: Any, indices: list[int], states: rng.States | None, profiler: Callable[..., Any]) -> Any:
+    """Fetches samples as a loader would, and returns the last, whose fetch `profiler` follows."""
+
+    @contextlib.contextmanager
+    def around(row: int) -> Iterator[None]:
+        before = sys.getprofile()
+        sys.setprofile(profiler if row == len(indices) - 1 else before)
+        try:
+            yield
+        finally:
+            sys.setprofile(before)
+
+    return samples_of(dataset, indices, states, around)[-1]
 
 
 def sample_under(dataset: Any, index: int, seed: int) -> Any:

@@ -39,6 +39,8 @@ def rebuild(value: Any, replace: Callable[[str, Any], Any], path: str = ROOT, de
     if is_keyed and not isinstance(value, MutableMapping):
         return type(value)(after)
     clone = copy.copy(value)
+    if is_keyed and not isinstance(clone, dict):  # the copy may share the dict that holds its entries
+        vars(clone).update({name: item.copy() for name, item in vars(clone).items() if isinstance(item, dict)})
     for key, item in after.items():
         if is_keyed:
             clone[key] = item

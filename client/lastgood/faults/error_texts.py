@@ -14,7 +14,7 @@ class KnownError:
     texts: tuple[str, ...]
     check: str
     meaning: str = ""
-    anchor: str | None = None  # on the same line as each text; a search for it spares one for each
+    anchor: str | None = None  # found near each text; a search for it spares one for each
     memory: str | None = None  # which has run out
 
 

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from lastgood.batches.datasets import length_of
 from lastgood.batches.loaders import Loader
-from lastgood.batches.quarantine import substitute
+from lastgood.batches.quarantine import substitute, with_good_ones
+from lastgood.records.batches import as_list
 
 _WITNESSES = 8  # samples from elsewhere in the dataset, which say what a usual one is like
 
@@ -37,7 +38,7 @@ def rebuild(loader: Loader, indices: list[int] | int) -> Rebuilt | None:
     """Builds a batch without the samples that fail. None if most do, which is a bug and no bad sample."""
     if again := _try(loader, indices):
         return Rebuilt(again[0], indices, [])
-    own, size = [indices] if isinstance(indices, int) else indices, length_of(loader.dataset) or 1
+    own, size = as_list(indices), length_of(loader.dataset) or 1
     others = [substitute(own[0], size, set(own), salt) for salt in range(_WITNESSES)]
     if isinstance(indices, int):
         found = ((_try(loader, index), index) for index in others)
@@ -48,7 +49,7 @@ def rebuild(loader: Loader, indices: list[int] | int) -> Rebuilt | None:
         if 2 * len(usual) <= len(others):
             return None
     bad, good = [index for index in own if index not in usual], [index for index in own if index in usual] or usual
-    chosen = [good[bad.index(index) % len(good)] if index in bad else index for index in own]
+    chosen = with_good_ones(own, bad, good)
     batch = _try(loader, chosen) if bad else None
     return Rebuilt(batch[0], chosen, bad) if batch else None
 

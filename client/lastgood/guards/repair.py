@@ -6,7 +6,7 @@ from typing import Any
 from lastgood.batches import rows
 from lastgood.batches.datasets import length_of
 from lastgood.batches.loaders import Loader
-from lastgood.batches.quarantine import substitute
+from lastgood.batches.quarantine import substitute, with_good_ones
 from lastgood.guards.limits import Breach
 
 _MAX_SPARE_TRIES = 64
@@ -65,7 +65,7 @@ class Repair:
     def _rebuilt(self, bad: list[int]) -> Repaired | None:
         if not bad or not (good := [index for index in self._indices if index not in bad] or self._from_elsewhere()):
             return None
-        indices = [good[bad.index(index) % len(good)] if index in bad else index for index in self._indices]
+        indices = with_good_ones(self._indices, bad, good)
         rebuilt = self._loader.fetch(indices)
         return None if self._check(rebuilt, len(indices)) else (rebuilt, indices)
 

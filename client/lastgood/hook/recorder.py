@@ -117,6 +117,7 @@ class Recorder(Observer):
                 self._intake.arena.restore()
             self._weights.restart()
             self._start_writer.restore()
+            self._screening.write_limits()
             if self._peers:
                 pending.answer_questions(self.spool.folder)
 

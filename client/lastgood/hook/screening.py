@@ -22,7 +22,7 @@ from lastgood.hook.gate_status import GateStatus
 from lastgood.hook.protection.skips import MAX_NAMED, Skip, Skips
 from lastgood.hook.rank.spool_writer import SpoolWriter
 from lastgood.hook.state.batch_writer import Stored
-from lastgood.records.batches import Indices
+from lastgood.records.batches import Indices, as_list
 from lastgood.records.kinds import SourceKind
 from lastgood.records.limits import PublishedLimits
 from lastgood.records.spool import Notice
@@ -79,7 +79,7 @@ class Screening:
         return self._declared
 
     def publish(self) -> None:
-        """Writes the limits, for `lastgood status` and for the workers that screen large batches."""
+        """Writes the limits if they have changed, for `lastgood status` and the workers that screen large batches."""
         by_loader = self._told = dict([*islice(reversed(self.learning.by_loader.items()), _PUBLISHED_LOADERS)][::-1])
         listed = [limit.published("any") for limit in self._declared or ()]
         listed += [limit.published(source) for source, known in by_loader.items() for limit in known.limits]
@@ -87,7 +87,10 @@ class Screening:
         before = self._published
         if (listed, tolerated) != (before.limits, before.tolerated) or not before.revision:
             self._published = PublishedLimits(limits=listed, tolerated=tolerated, revision=before.revision + 1)
-            documents.write(self._spool.folder / layout.LIMITS, self._published)
+            self.write_limits()
+
+    def write_limits(self) -> None:
+        documents.write(self._spool.folder / layout.LIMITS, self._published)
 
     def admit(self, fetch: Fetch, leaves: Mapping[str, Any]) -> Repaired | None:
         """Returns the batch and indices to use instead, under `skip`. Raises BadBatchError to stop the run."""
@@ -158,7 +161,7 @@ class Screening:
             breaches = [breach for breach in breaches if breach.limit or breach.field not in known.tolerated]
         policy = self._settings.on_fault
         if not breaches:
-            if policy == "skip" and arrival.indices is None and arrival.source not in self._spares:
+            if policy == "skip" and not isinstance(arrival.indices, list) and arrival.source not in self._spares:
                 self._spares[arrival.source] = copy_of(batch)
             return None
         if policy == "record":
@@ -226,14 +229,15 @@ class Screening:
         return repaired
 
     def _count_skip(self, arrival: Arrival, breach: Breach, bad_rows: list[int], samples: list[int]) -> None:
-        notice = _notice(arrival, breach, bad_rows, [arrival.indices] if isinstance(arrival.indices, int) else samples)
+        samples = [arrival.indices] if isinstance(arrival.indices, int) else samples
+        notice = _notice(arrival, breach, bad_rows, samples)
         notice.skipped = len(samples or bad_rows) or 1
         listed = [] if (loader := arrival.loader) is None else samples
         self._skips.add(Skip(arrival.pass_, loader, listed, breach.cause, breach.family), notice)
 
 
 def _samples(indices: Indices, rows: list[int] | None) -> list[int]:
-    listed = [indices] if isinstance(indices, int) else indices
+    listed = as_list(indices)
     return [listed[row] for row in rows or ()] if listed else []
 
 

@@ -19,7 +19,7 @@ _entered = False
 
 
 def enter() -> None:
-    """Call before any of the user's code runs. Does nothing outside `run_isolated`, or a second time."""
+    """Call before any of the user's code runs. Does nothing outside a `Sandbox`, or a second time."""
     global _entered
     if _entered or SETTINGS not in os.environ:
         return

@@ -12,6 +12,7 @@ import stat
 from lastgood.isolation import mounts
 from lastgood.isolation.linux import mount
 from lastgood.isolation.mounts import bind, is_below, is_read_only
+from lastgood.system.text import some
 
 # Nothing of the user's is stored in these, and nobody needs telling that they are read-only.
 _KERNEL_KINDS = {"autofs", "bpf", "cgroup", "cgroup2", "devpts", "hugetlbfs", "mqueue", "nsfs", "proc", "sysfs"}
@@ -42,8 +43,7 @@ def enter(scratch: str, exchange: str, likely_written: list[str], *, sees_all_ow
     os.chroot(view.root)
     if not view.frozen:
         return []
-    more = f" and {len(view.frozen) - 3} more" if len(view.frozen) > 3 else ""
-    return [f"read-only in the replay, as no overlay could cover them: {', '.join(view.frozen[:3])}{more}"]
+    return [f"read-only in the replay, as no overlay could cover them: {some(view.frozen, 3)}"]
 
 
 class _Mirror:

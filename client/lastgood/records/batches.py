@@ -8,6 +8,10 @@ from lastgood.records.codec import omitted, verbatim
 Indices = list[int] | int | None  # a sampler's output; None for a stream, and for keys that are no integers
 
 
+def as_list(indices: Indices) -> list[int]:
+    return [indices] if isinstance(indices, int) else indices or []
+
+
 @dataclass(kw_only=True)
 class TensorEntry:
     name: str

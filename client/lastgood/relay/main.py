@@ -60,7 +60,7 @@ class Relay:
         self._faults = FaultLog(spool, self._settings, self._variables)
         self._redactor = self._faults.sealer(self._identity).redactor
         self._tail = Tail(self._reader, self._redactor)
-        self._stall = StallWatch(self._reader, self._identity.pid, self._settings.stall_seconds, on_gpu=False)
+        self._stall = StallWatch(self._reader, self._identity.pid, self._settings.stall_seconds)
         self._position: Position | None = None  # while it is stalled
         archive = wire_text(urls.without_credentials(self._settings.archive or ""))
         self._archive = archive if self._identity.run and len(archive.encode()) <= _MAX_URL else ""

@@ -7,6 +7,7 @@ from typing import Any
 from lastgood.records.spool import Notice
 from lastgood.records.steps import FieldStatistics, StepStatistics
 from lastgood.relay.memory import MemoryWatch
+from lastgood.spool.reader import RANGE_PARTS
 from lastgood_protos import v1
 
 _PLAIN = ("step", "time", "epoch", "training", "confirmed", "guarded", "sent_bad_shards")
@@ -15,7 +16,6 @@ _OPTIONAL = (
     *("step_seconds", "forward_seconds", "data_wait_seconds", "hook_seconds", "shared_update"),
 )
 _ASSERT = ("kind", "step", "time", "message", "field", "values", "samples", "skipped")
-_RANGE = ("min", "max", "non_finite")
 
 
 def wire_text(text: str) -> str:
@@ -60,7 +60,8 @@ def _present(message: Any, names: tuple[str, ...]) -> dict[str, Any]:
 
 def step_statistics(message: Any) -> StepStatistics:
     fields = [
-        FieldStatistics(name=f.name, dtype=f.dtype, shape=list(f.shape), **_present(f, _RANGE)) for f in message.fields
+        FieldStatistics(name=f.name, dtype=f.dtype, shape=list(f.shape), **_present(f, RANGE_PARTS))
+        for f in message.fields
     ]
     plain = {name: getattr(message, name) for name in _PLAIN}
     return StepStatistics(**plain, **_present(message, _OPTIONAL), fields=fields)

@@ -18,8 +18,14 @@ from lastgood.system import documents
 _EXCUSED_FOR = 20  # times the stall limit
 _ANSWER_SECONDS = 0.2
 # Compiling may wait for a server, and one large write shows in no counter until it is over.
-_LONG_WORK = ("/torch/_dynamo/convert_frame", "/torch/_inductor/compile", "/triton/", "/safetensors/")
-_WRITING = ("/torch/serialization", "/torch/distributed/checkpoint/")
+_LONG_WORK = (
+    "/torch/_dynamo/convert_frame",
+    "/torch/_inductor/compile",
+    "/triton/",
+    "/safetensors/",
+    "/torch/serialization",
+    "/torch/distributed/checkpoint/",
+)
 
 
 class StackSample(NamedTuple):
@@ -50,7 +56,7 @@ def _uses_cpu(before: StackSample, after: StackSample) -> bool:
 
 def is_working(before: StackSample, after: StackSample) -> bool:
     """A rank that waits for NCCL spins on a whole core, so CPU time counts only while it waits for nothing."""
-    if any(folder in reading.stack for folder in (*_LONG_WORK, *_WRITING) for reading in (before, after)):
+    if any(folder in reading.stack for folder in _LONG_WORK for reading in (before, after)):
         return True
     computes = _uses_cpu(before, after) and not waits_in(before, after)
     return computes or after.io_bytes - before.io_bytes > 100_000 * (after.time - before.time)
@@ -76,10 +82,10 @@ def read_stack(process: psutil.Process, folder: Path) -> str:
 class StallWatch:
     """Notices that a rank stands still. `stack` and `waits_in` are from the last look since it made progress."""
 
-    def __init__(self, reader: SpoolReader, pid: int, limit: float, on_gpu: bool) -> None:
+    def __init__(self, reader: SpoolReader, pid: int, limit: float) -> None:
         self.stalled, self.stack = False, ""
         self.waits_in: str | None = None
-        self.on_gpu = on_gpu
+        self.on_gpu = False
         self._reader, self._spool, self._pid, self._limit = reader, reader.folder, pid, limit
         self._progress: object = None
         self._since = time.monotonic()

@@ -337,7 +337,7 @@ class Driver:
         hosts = self._launcher.lacked_network(result)
         return ReplayResult(verdict=Verdict.NOT_REPLAYED, reason=reason, output=output, lacked_network=hosts)
 
-    def diagnose(self, found: ReplayResult) -> Diagnosis:
+    def diagnose(self, found: ReplayResult, *, keeps_repro: bool = True) -> Diagnosis:
         """Diagnoses the failure that `confirm` has just `found`. What cannot be finished is listed under `unknown`."""
         if (self._plan.seeks_leak or self._plan.family == Family.LOSS_SPIKE) and found.diagnosis:
             return found.diagnosis
@@ -373,7 +373,8 @@ class Driver:
             self._rerun_without_training(found, diagnosis)
         claims.without_stand_ins(diagnosis, result.lacks, result.startup)
         trials, diagnosis.is_complete = len(result.outcomes) + bool(result.fails_by), result.done
-        return replace(claims.admitted(diagnosis), trials=trials, repro=self._check_repro(diagnosis), notes=self._notes)
+        repro = self._check_repro(diagnosis) if keeps_repro else None
+        return replace(claims.admitted(diagnosis), trials=trials, repro=repro, notes=self._notes)
 
     def diagnosis_so_far(self) -> Diagnosis | None:
         """The findings whose controls are in, while `diagnose` runs."""

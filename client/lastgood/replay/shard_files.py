@@ -35,7 +35,7 @@ def fetch_missing(bundle: Bundle, settings: Settings, folder: Path, wait_seconds
     from lastgood.archive.shards import fetch_shards  # only now: it loads the storage's libraries
 
     place, wait = folder / shards.FOLDER, min(wait_seconds, _WAIT_SECONDS)
-    found = fetch_shards(settings.archive, wanted.job, wanted.restart, wanted.step, missing, place, wait, wanted.time)
+    found = fetch_shards(settings.archive, wanted.job, wanted.restart, missing, place, wait, wanted.time)
     if found == missing:
         return f"{whose} came from the archive"
     return (

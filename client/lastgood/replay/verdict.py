@@ -9,6 +9,7 @@ from lastgood.records.kinds import Claim, Family, Method, Verdict
 from lastgood.records.memory import Leak, Shortage
 from lastgood.records.recording import Recording
 from lastgood.records.replays import ConfirmPlan, ConfirmResult
+from lastgood.replay import claims
 
 # The job's own error does not say which fault it was.
 _UNNAMED = (Family.UNKNOWN_ASSERT, Family.DEVICE_ERROR, Family.CRASH, Family.HARDWARE)
@@ -101,7 +102,7 @@ def of_leak(leak: Leak | None, shortage: Shortage, method: Method) -> ReplayResu
     control = Control(claim=Claim.LEAK, holds=True, seen=f"{leak.holder} keeps more after each step on a good batch")
     found = Diagnosis(leak=leak, controls=[control], is_complete=True)
     found.unknown = [] if leak.place else ["the line that keeps it"]
-    step, family = shortage.step, Family.OUT_OF_MEMORY
+    step, family, found = shortage.step, Family.OUT_OF_MEMORY, claims.admitted(found)
     return ReplayResult(
         verdict=Verdict.REPRODUCED, method=method, family=family, step=step, last_step=step, diagnosis=found
     )

@@ -135,7 +135,7 @@ class Models:
         return {name: torch_private.unwrap(module) for name, module in alive if name and module is not None}
 
     def called(self) -> list[torch.nn.Module]:
-        """The same, in their wrappers."""
+        """The modules that the script has called, still in their DDP or compile wrappers."""
         return [module for root in self.named_roots() if (module := root.module()) is not None]
 
     def trained(self) -> list[torch.Tensor]:

@@ -1,1 +1,1 @@
-"""Reads torch's tensors and the random generators. Every private torch API that a rank uses is in `torch_private`."""
+"""Reads torch's tensors and the random generators. Most private torch APIs are in `torch_private`."""

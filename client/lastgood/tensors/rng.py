@@ -90,7 +90,7 @@ def restore(states: States) -> None:
 
 
 def seed(number: int) -> None:
-    """The host's generators."""
+    """Seeds the host's generators."""
     import numpy
 
     for seed_one in (torch.default_generator.manual_seed, random.seed, numpy.random.seed):

@@ -17,6 +17,7 @@ from lastgood.replay.driver import Driver
 from lastgood.replay.launch import Launcher
 from lastgood.system import documents
 from lastgood.system.text import printable
+from lastgood_daemon.cli import options as flags
 from lastgood_daemon.cli import rerun
 from lastgood_daemon.cli.main import CANNOT_TELL
 from lastgood_daemon.report import text
@@ -57,7 +58,7 @@ def _replay(bundle: Bundle, launcher: Launcher, options: argparse.Namespace) -> 
     if result.stray:
         result.verdict, result.reason = Verdict.DIFFERENT_FAILURE, "an earlier step is no longer finite"
     if options.diagnose and result.family and not options.pdb:
-        result.diagnosis = replace(driver.diagnose(result), repro=None)  # it is gone with the scratch folder
+        result.diagnosis = driver.diagnose(result, keeps_repro=False)  # it would go with the scratch folder
     return result
 
 
@@ -99,7 +100,7 @@ def main(options: argparse.Namespace) -> int:
         raise LastgoodError("give an incident's id, as in `lastgood replay last`")
     if options.incident is None:  # as in `lastgood replay -- -odd-folder`
         options.incident, options.command = options.command[0], []
-    with rerun.prepared(options.incident, options) as (bundle, launcher):
+    with rerun.prepared(options.incident, options, flags.load_settings(options)) as (bundle, launcher):
         started = time.monotonic()
         result, control = rerun.without_secrets(_replay(bundle, launcher, options), launcher), None
         if result.verdict == Verdict.NOT_REPRODUCED:

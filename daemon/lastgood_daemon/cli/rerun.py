@@ -161,8 +161,7 @@ def _start_of(recording: Recording, cwd: Path | None, given: list[str]) -> tuple
 
 
 @contextlib.contextmanager
-def prepared(name: str, options: argparse.Namespace) -> Iterator[tuple[Bundle, Launcher]]:
-    settings = flags.load_settings(options)
+def prepared(name: str, options: argparse.Namespace, settings: Settings) -> Iterator[tuple[Bundle, Launcher]]:
     with tempfile.TemporaryDirectory(prefix="lastgood-replay-") as folder, ProgressLine() as progress:
         scratch = Path(folder).resolve()
         bundle, recording = open_bundle(name, settings, scratch)

@@ -58,7 +58,7 @@ def _scan_for(bundle: Bundle, launcher: Launcher, plan: ScanPlan) -> ScanReport:
         if result.verdict != Verdict.REPRODUCED:
             refusal = driver.refusal(f"the incident's own batch is not seen to fail as it did: {result.reason}")
             return replace(refusal, lacked_network=result.lacked_network)
-        incident = rerun.with_result(bundle, replace(result, diagnosis=replay.diagnose(result)))
+        incident = rerun.with_result(bundle, replace(result, diagnosis=replay.diagnose(result, keeps_repro=False)))
     if incident.origin in (Origin.MODEL, Origin.HARDWARE):
         return driver.refusal(f"the incident's origin is the {incident.origin}, so no sample is to blame")
     if incident.leak or incident.no_batch_fits:
@@ -75,7 +75,7 @@ def _scan(options: argparse.Namespace) -> ScanReport:
     if bool(options.command) == bool(options.incident):
         raise LastgoodError("give an incident's id, or a command after --")
     if options.incident:
-        with rerun.prepared(options.incident, options) as (bundle, launcher):
+        with rerun.prepared(options.incident, options, settings) as (bundle, launcher):
             if not bundle.incident.batch or bundle.incident.batch.kind != SourceKind.LOADER:
                 raise LastgoodError("the incident's batch came from no DataLoader, so there is no dataset to scan")
             return rerun.without_secrets(_scan_for(bundle, launcher, plan), launcher)

@@ -9,7 +9,7 @@ from lastgood.records.incidents import Incident
 from lastgood.records.kinds import Role
 from lastgood.records.summaries import Node
 from lastgood.system import documents
-from lastgood.system.text import printable
+from lastgood.system.text import printable, some
 from lastgood_daemon.cli import options as flags
 from lastgood_daemon.readers import hangs, lookup
 from lastgood_daemon.readers.archive import ArchiveReader
@@ -66,8 +66,7 @@ def main(options: argparse.Namespace) -> int:
         about.append(("see", f"incident {culprit.id} on {culprit.host}, where the culprit is"))
     for how in sorted(set(damage.values())):
         names = [name for name in damage if damage[name] == how]
-        more = f" and {len(names) - _FILES_SHOWN} more" if len(names) > _FILES_SHOWN else ""
-        about.append((how, ", ".join(names[:_FILES_SHOWN]) + more))
+        about.append((how, some(names, _FILES_SHOWN)))
     print(text.render(incident, [*about, text.next_step(incident, address, name, flag)], screen_size(1)[0]))
     for rank, stack in (incident.stacks or {}).items():
         print(f"\nrank {printable(rank)}:", *map(printable, stack.splitlines()), sep="\n")

@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _addresses(settings: Settings) -> list[str]:
     """The daemons to ask. Without --daemon, this user's standing daemon and the embedded ones."""
     local = [
-        path
-        for path in state.sockets(settings.state_dir).glob("*.sock")
-        if locks.is_held(path.with_suffix(".sock.lock"))
+        path for path in state.sockets(settings.state_dir).glob("*.sock") if locks.is_held(state.daemon_lock(path))
     ]
     named = [address for address in settings.daemon if address != LOCAL]
     return named + [f"unix:{path}" for path in sorted(local) if LOCAL in settings.daemon or not named]
@@ -63,7 +61,7 @@ def render(nodes: list[NodeStatus]) -> str:
     asserts = [(r.job, r.rank, a.step, a.message, words.numbers(a.samples)) for _, r in ranks for a in r.asserts[-3:]]
     if asserts:
         parts.append(table(("JOB", "RANK", "STEP", "ASSERT", "SAMPLES"), asserts))
-    if gpus := {gpu.uuid: _gpu_row(node.host, gpu) for node in nodes for gpu in node.gpus}:
+    if gpus := {gpu.uuid or (node.host, gpu.index): _gpu_row(node.host, gpu) for node in nodes for gpu in node.gpus}:
         parts.append(table(("HOST", "GPU", "NAME", "HEALTH", "BUSY", "MEMORY", "TEMP", "POWER", ""), gpus.values()))
     parts += dict.fromkeys(printable(f"{node.host}: {node.gpu_watch}") for node in nodes if not node.gpus)
     return "\n\n".join(parts)

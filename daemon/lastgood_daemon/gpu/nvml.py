@@ -1,4 +1,4 @@
-"""Every call into pynvml. Any of them may block for good, so only poller threads come here."""
+"""Every call into pynvml. Any of them may block for good, so the daemon calls them only from background threads."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from lastgood.faults.xids import classify
 from lastgood.records.gpus import GpuHistory, GpuStatus, GpuSummary, Telemetry, Xid
+from lastgood.system.text import plural
 from lastgood_daemon.gpu import nvml
 from lastgood_daemon.gpu.device import HISTORY_SECONDS, NvmlDevice
 from lastgood_daemon.gpu.health import assess, weigh
@@ -72,7 +73,7 @@ class GpuWatch:
         status, count = self._status, len(self._devices)
         if status.driver is None:
             return f"GPUs are not watched: {status.problem}"
-        return f"{count} GPU{'' if count == 1 else 's'} watched, driver {status.driver}"
+        return f"{plural(count, 'GPU')} watched, driver {status.driver}"
 
     def latest(self) -> list[GpuStatus]:
         return [GpuStatus(**vars(_summary(gpu)), **vars(gpu.readings)) for gpu in self.states()]

@@ -32,7 +32,7 @@ class Height(NamedTuple):
     factor: float  # of a spike's peak over the usual loss
 
 
-class Finding(NamedTuple):
+class FindingText(NamedTuple):
     text: str
     time: float  # Unix time
     raised: float  # on the monotonic clock
@@ -52,7 +52,7 @@ class Announcements:
         self.incident_counts: Counter[Family] = Counter()
         self.replay_counts: Counter[Verdict] = Counter()
         self.alerts: dict[str, Alert] = {}  # each job's newest incident
-        self.findings: dict[str, Finding] = {}  # of each job's newest diagnosis
+        self.findings: dict[str, FindingText] = {}  # of each job's newest diagnosis
         self.spikes: dict[str, Height] = {}  # of each job whose loss is up
 
     def announce(self, incident: Incident, is_new: bool, archive: str = "") -> None:
@@ -82,7 +82,7 @@ class Announcements:
             known = self.findings.get(job := str(incident.job))
             if (text := brief.finding(incident)) and (known is None or known.text != text):
                 self.findings.pop(job, None)
-                self.findings[job] = Finding(text, time.time(), time.monotonic())
+                self.findings[job] = FindingText(text, time.time(), time.monotonic())
             if len(self.findings) > _MAX_ALERTS:
                 del self.findings[next(iter(self.findings))]
 

@@ -106,9 +106,7 @@ class Coordinator:
     def receive(self, owner: str, incident_id: str, bundle: Bundle | None, purpose: str, problem: str = "") -> None:
         """An upload for an open case, or with `problem`, word that it cannot be stored."""
         with self.lock:
-            case = next(
-                (case for case in self._cases(owner) if case.id == incident_id and not case.stage.is_done), None
-            )
+            case = self._open_case(owner, incident_id)
             if case is None:
                 raise LastgoodError(f"no open incident {incident_id[:40]} takes an upload")
             uploads = case.uploads

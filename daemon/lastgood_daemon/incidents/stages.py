@@ -29,7 +29,7 @@ class Stage(Enum):
         return other in _MOVES[self]
 
 
-# Any stage may end in STORED: an earlier daemon may have finished the incident, and this one may give up on it.
+# Any open case may end in STORED: an earlier daemon may have finished the incident, or this one may give up on it.
 _MOVES = {
     Stage.GATHERING: {Stage.REPLAYING, Stage.CLOSED, Stage.DISMISSED, Stage.STORED},
     Stage.REPLAYING: {Stage.CLOSED, Stage.STORED},

@@ -1,1 +1,1 @@
-"""Reads incidents from the state folder or from daemons. A caller need not know which."""
+"""Reads incidents from the state folder, from daemons or from an archive. A caller need not know which."""

@@ -301,6 +301,8 @@ def next_step(incident: Incident, daemon: str | None, name: str | None = None, w
         return "next", f"lastgood {'scan' if incident.long_sample else 'replay'} {target}"
     is_told = incident.memory is not None and bool(incident.memory.workers or incident.verdict != Verdict.NOT_REPLAYED)
     is_told |= incident.family == Family.LOSS_SPIKE
+    if incident.positions and incident.verdict == Verdict.NOT_REPLAYED:
+        is_told |= not any(each.fetching for each in incident.positions)  # a replay can show only a loader's hang
     if incident.batch and incident.origin != Origin.HARDWARE and not is_told:
         flag = {Verdict.REPRODUCED: " --pdb", Verdict.NOT_REPLAYED: " --diagnose"}.get(incident.verdict, "")
         flag += " --replay-network" if incident.replay and incident.replay.lacked_network else ""

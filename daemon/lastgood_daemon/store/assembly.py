@@ -68,9 +68,10 @@ def _steps(serialised: list[bytes]) -> list[StepStatistics]:
 def assemble(target: Path, incident: Incident, parts: BundleParts) -> Bundle:
     with BundleWriter(target.parent) as writer:
         recording = _add_capture(writer, parts.capture, incident.step) if parts.capture else {}
-        for name in parts.attachments.files if parts.attachments else ():
-            if name.startswith("repro/") and parts.attachments:
-                writer.take(parts.attachments, name, name.removeprefix("repro/"))
+        if attachments := parts.attachments:
+            for name in attachments.files:
+                if name.startswith("repro/"):
+                    writer.take(attachments, name, name.removeprefix("repro/"))
         for rank, steps in ((rank, _steps(serialised)) for rank, serialised in parts.statistics.items()):
             writer.add_document(f"statistics/rank-{rank}.json", StepHistory(steps=steps))
             if incident.origin == Origin.MODEL and rank == incident.rank and not incident.spike_trials:

@@ -42,5 +42,5 @@ def run_watched(command: list[str], settings: Settings) -> int:
         say(f"cannot watch the job, which goes on: {error!r}")
         return exit_like(job.wait(lambda _: None, lambda: None))
     status = job.wait(watcher.read_output, watcher.poll_helpers)
-    watcher.finish(job, status)
+    watcher.finish(status)
     return exit_like(status)

@@ -118,29 +118,31 @@ class Watcher:
             if not message.startswith("cannot store"):  # it tries again, and `_report` tells if that never helps
                 self.warn("daemon's log", message)
 
-    def finish(self, job: Job, status: int) -> None:
-        self._signals_at_end, self._sending.has_job_ended = len(job.signals), True
+    def finish(self, status: int) -> None:
+        self._signals_at_end, self._sending.has_job_ended = len(self._job.signals), True
         with self._fail_open():
-            self._report(job, status)
+            self._report(status)
         with self._fail_open():
-            self._finish_sending(job)
+            self._finish_sending()
         with self._fail_open():
             self._relays.stop()
-            signals = len(job.signals)
-            self._daemon.stop(bool(self._settings.metrics) and not job.cancelled, lambda: len(job.signals) > signals)
+            signals = len(self._job.signals)
+            self._daemon.stop(
+                bool(self._settings.metrics) and not self._job.cancelled, lambda: len(self._job.signals) > signals
+            )
             if not self._has_reported:  # the report stays the last thing on the screen
                 self._pass_on_daemons_warnings()
             cleanup.remove_stale(self._settings, ended_run=self._run)
 
-    def _finish_sending(self, job: Job) -> None:
+    def _finish_sending(self) -> None:
         """Waits for the couriers. A SIGTERM only shortens that: the node's disk may be about to go."""
-        started, signals = time.monotonic(), len(job.signals)
+        started, signals = time.monotonic(), len(self._job.signals)
 
         def goes_on() -> bool:
             deadline = started + self._settings.archive_wait_seconds
-            if job.terminated_at is not None:
-                deadline = min(deadline, max(job.terminated_at + GRACE_SECONDS, started + _LAST_CHANCE_SECONDS))
-            return time.monotonic() < deadline and signal.SIGINT not in job.signals[signals:]
+            if self._job.terminated_at is not None:
+                deadline = min(deadline, max(self._job.terminated_at + GRACE_SECONDS, started + _LAST_CHANCE_SECONDS))
+            return time.monotonic() < deadline and signal.SIGINT not in self._job.signals[signals:]
 
         with ProgressLine() as progress:
             while self._salvage.is_alive() and goes_on():
@@ -149,12 +151,12 @@ class Watcher:
         for problem in problems:
             say(problem)
 
-    def _report(self, job: Job, status: int) -> None:
+    def _report(self, status: int) -> None:
         redactor = Redactor(self._command, os.environ, enabled=not self._settings.keep_secrets)
         finding = from_json(Finding, redactor.document(to_json(self._scanner.finding())), "the log's finding")
         output = redactor.text(self._tail.decode(errors="replace"))
-        end = JobEnd(exit_code=status, cancelled=job.cancelled, finding=finding, output=output)
-        if self._ranks_outlive(job):
+        end = JobEnd(exit_code=status, cancelled=self._job.cancelled, finding=finding, output=output)
+        if self._ranks_outlive():
             self.warn("outlived", "the command has ended, but its ranks go on; `lastgood list` will show their faults")
             return
         left_behind = any(state.captures(self._settings.state_dir).glob("[0-9]*"))
@@ -167,7 +169,7 @@ class Watcher:
 
         daemon, ids = RemoteReader(self._address, self._settings), None
         try:
-            ids = self._end_job(daemon, job, end)
+            ids = self._end_job(daemon, end)
         except job_end.CannotStoreError as error:
             self.warn("lost", next(iter(self._relays.warnings()), str(error)))
         except LastgoodError as error:
@@ -184,13 +186,13 @@ class Watcher:
                 write_termination_log(incidents[-1], self._settings)
             standing = self._address if ids is not None and self._settings.daemon else None
             own_command = shlex.join(["lastgood", *redactor.command(sys.argv[1:])])
-            job_end.print_report(incidents, standing, self._settings.archive, own_command, job.ends_in_newline)
+            job_end.print_report(incidents, standing, self._settings.archive, own_command, self._job.ends_in_newline)
 
-    def _ranks_outlive(self, job: Job) -> bool:
+    def _ranks_outlive(self) -> bool:
         """A shell that is signalled, or a launcher that is killed, leaves its ranks behind."""
-        deadline, signals = time.monotonic() + _LAST_RANKS_SECONDS, len(job.signals)
+        deadline, signals = time.monotonic() + _LAST_RANKS_SECONDS, len(self._job.signals)
         while self._relays.spools(alive=True):
-            if time.monotonic() > deadline or len(job.signals) > signals:
+            if time.monotonic() > deadline or len(self._job.signals) > signals:
                 return True
             time.sleep(0.05)
         return False
@@ -200,11 +202,11 @@ class Watcher:
         started = self._daemon.socket
         return started.exists() and state.incidents(self._settings.state_dir).stat().st_mtime >= started.stat().st_mtime
 
-    def _end_job(self, daemon: "RemoteReader", job: Job, end: JobEnd) -> list[str] | None:
+    def _end_job(self, daemon: "RemoteReader", end: JobEnd) -> list[str] | None:
         """Waits for the incidents' ids; None if the user would not. Our own daemon is replaced if it dies."""
         from lastgood_daemon.supervisor import job_end
 
-        signals, started, looked = len(job.signals), time.monotonic(), time.monotonic()
+        signals, started, looked = len(self._job.signals), time.monotonic(), time.monotonic()
         patience = _STANDING_CONNECT_SECONDS if self._settings.daemon else _EMBEDDED_CONNECT_SECONDS
 
         def goes_on() -> bool:
@@ -214,12 +216,12 @@ class Watcher:
                 self.poll_helpers()
             # One that came just after the job's end counts too, once the daemon has had time to hear the ranks.
             since = self._signals_at_end if time.monotonic() - started > _LAST_RANKS_SECONDS else signals
-            return not any(number in CANCELLING for number in job.signals[since:])
+            return not any(number in CANCELLING for number in self._job.signals[since:])
 
         def show(message: str, headline: str) -> None:
             is_news = bool(headline) and headline not in self._warned
-            if (is_news or (message and os.isatty(2))) and not job.ends_in_newline:
-                job.ends_in_newline = True
+            if (is_news or (message and os.isatty(2))) and not self._job.ends_in_newline:
+                self._job.ends_in_newline = True
                 with contextlib.suppress(OSError):
                     os.write(2, b"\n")
             if is_news:

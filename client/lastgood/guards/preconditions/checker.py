@@ -10,6 +10,7 @@ from lastgood.faults.table import OPS
 from lastgood.guards.preconditions import indices, schemas, values
 from lastgood.guards.preconditions.schemas import OpOverload
 from lastgood.guards.preconditions.violation import Offence, Violation
+from lastgood.tensors.contents import dtype_name
 
 
 class OpCheck(NamedTuple):
@@ -65,7 +66,7 @@ def check(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Viol
         family=entry.family,
         argument="input" if argument == "self" else argument,
         shape=list(offence.tensor.shape),
-        dtype=str(offence.tensor.dtype).removeprefix("torch."),
+        dtype=dtype_name(offence.tensor.dtype),
         tensor=offence.tensor,
         mask=offence.mask,
         values=values,

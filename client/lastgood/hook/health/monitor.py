@@ -101,11 +101,12 @@ class HealthMonitor:
             return self._note_bad_step(measures, what, guard, has_backward=values.gradient_norm is not None)
         self.last_good = measures.number
         if values.gradient_norm is not None:
-            self.episodes.streak = None  # an evaluation that goes well does not show that the gradients are sound again
             self._screening.trained_well(measures.batches)
-            if measures.task and values.loss is not None and math.isfinite(values.gradient_norm):
-                measures.loss = values.loss
-                self.spikes.note(measures, measures.task, values.gradient_norm)
+            if math.isfinite(values.gradient_norm):
+                self.episodes.streak = None  # an evaluation or a skipped overflow does not show that all is sound again
+                if measures.task and values.loss is not None:
+                    measures.loss = values.loss
+                    self.spikes.note(measures, measures.task, values.gradient_norm)
 
     def _note_bad_step(self, measures: Measures, what: NonFinite | None, guard: int, has_backward: bool) -> None:
         gating, policy = measures.gating, self._gate.policy

@@ -13,7 +13,7 @@ from lastgood.batches.sources import Pass
 from lastgood.guards import causes
 from lastgood.guards.agreement import Peers, place_in_job
 from lastgood.guards.gate import Decision
-from lastgood.records.batches import Indices
+from lastgood.records.batches import Indices, as_list
 from lastgood.steps.observer import Step
 
 _MAX_BATCHES, _MAX_SAMPLES, _MAX_SERIES = 256, 8192, 128  # the first two are of one update
@@ -58,7 +58,7 @@ class Repeats:
             prefix + index % 2**_INDEX_BITS
             for pass_, indices in self._batches
             if indices is not None and (prefix := self._prefix(pass_)) is not None
-            for index in ([indices] if isinstance(indices, int) else indices)
+            for index in as_list(indices)
         }
 
     def _pool(self, decision: Decision, peers: Peers) -> tuple[set[int], set[int]]:

@@ -69,4 +69,4 @@ class EndingWriter:
         self._exited |= exited
         words = EndingNotes(error=self.error, exited=self._exited, time=self._time)
         with open(self._path, "r+b", buffering=0) as file:
-            file.write(documents.encode(words).encode() + b" ")  # notes only grow, but for `false` to `true`
+            file.write(documents.encode(words).encode().ljust(os.fstat(file.fileno()).st_size))  # over a longer note

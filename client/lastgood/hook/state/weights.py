@@ -88,7 +88,7 @@ class WeightCopier:
         self._credit = max(self._credit, self._price)
 
     def restart(self) -> None:
-        """Gives up the slots. The model has moved to a device, which needs pages that it can copy into."""
+        """Gives up the slots. Gives up the slots, since the model has moved to a device or the spool was deleted."""
         self._remove_slots()
         self._models.refresh()
 
@@ -122,7 +122,7 @@ class WeightCopier:
         self.give_up(reason)
 
     def keep(self, step: int, confirmed: int, device: RankDevice, room: int, *, at_fault: bool = False) -> None:
-        """Copies the weights if that is due. `confirmed` is the device's newest finished step, `room` their budget."""
+        """Copies the weights if that is due. `confirmed` is the newest step known to be good, `room` their budget."""
         now = perf_counter()
         earned, self._clock = (now - self._clock) * SHARE_OF_TIME, now
         self._credit = min(self._credit + earned, max(self._credit, self._price))  # nothing is saved up for a burst

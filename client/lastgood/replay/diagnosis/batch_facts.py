@@ -142,4 +142,4 @@ def survey(loader: Loader, index: int, field: str) -> Survey | None:
         if time.monotonic() > deadline or len(values) > _MAX_CLASSES:
             break
     whole = len(datasets.innermost(loader.dataset)) == 1
-    return Survey(dataset=type(part).__name__, is_whole=whole, samples_read=seen - 1, values=sorted(values))
+    return Survey(dataset=type(part).__name__, is_whole=whole, samples_read=max(0, seen - 1), values=sorted(values))

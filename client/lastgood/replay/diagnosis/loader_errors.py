@@ -8,6 +8,7 @@ from typing import Any
 from lastgood.batches import marks, naming, quarantine, refetch, stream_errors
 from lastgood.batches.copying import copy_of
 from lastgood.batches.loaders import Loader
+from lastgood.records.batches import as_list
 from lastgood.records.codec import fields_of
 from lastgood.records.conclusions import DatasetLevel, Diagnosis, Sample, SampleName
 from lastgood.records.kinds import Claim, Origin
@@ -37,7 +38,7 @@ class LoaderInquiry:
         self._states = player.recorded.rng(entry.built_rng)
         indices = player.batches.indices_of(entry, loader)
         self._is_batched = loader.is_batched if indices is None else isinstance(indices, list)
-        self._indices = [indices] if isinstance(indices, int) else indices or []
+        self._indices = as_list(indices)
         self._signature, self._size = "", len(self._indices)
         self._namer = naming.Namer(player.tracker.namers, player.recording.contents)
 
@@ -128,7 +129,7 @@ class LoaderInquiry:
     def _other_batches(self) -> Iterator[list[int]]:
         if good := self._player.batches.good(self._entry.source):
             indices = self._player.batches.indices_of(good, self._loader)
-            yield [indices] if isinstance(indices, int) else indices or []
+            yield as_list(indices)
         size, length = len(self._indices), len(self._dataset)
         for first in range(0, length, -(-length // _OTHER_BATCHES)):
             others = (index for index in range(first, length) if index not in self._indices)

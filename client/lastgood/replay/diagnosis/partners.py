@@ -1,8 +1,5 @@
 """Finds the bad sample that a dataset has mixed into another, as a mosaic does."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,16 +27,7 @@ def candidates(dataset: Any, indices: list[int], states: States | None) -> list[
         if event == "return" and (variables := ReplayFrame(live).variables).get("self") is inner:
             seen.update(dict.fromkeys(number for value in variables.values() for number in _integers(value)))
 
-    @contextlib.contextmanager
-    def around(row: int) -> Iterator[None]:
-        before = sys.getprofile()
-        sys.setprofile(on_event if row == len(indices) - 1 else before)
-        try:
-            yield
-        finally:
-            sys.setprofile(before)
-
-    refetch.samples_of(dataset, indices, states, around)
+    refetch.last_profiled(dataset, indices, states, on_event)
     inside = (at for at in seen if at != own and 0 <= at < len(inner))
     outside = (datasets.index_of(dataset, inner, at) for at in inside)
     return [index for index in outside if index is not None][:_MAX_CANDIDATES]

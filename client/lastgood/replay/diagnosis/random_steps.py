@@ -1,8 +1,6 @@
 """Finds the transform whose random draw makes a sample fail, where no value is invalid in itself."""
 
-import contextlib
-import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -55,16 +53,7 @@ class _Fetch:
                     outer.has_inner_draw = True
 
     def run(self, dataset: Any, indices: list[int], states: rng.States | None) -> Any:
-        @contextlib.contextmanager
-        def around(row: int) -> Iterator[None]:
-            before = sys.getprofile()
-            sys.setprofile(self._on_event if row == len(indices) - 1 else before)
-            try:
-                yield
-            finally:
-                sys.setprofile(before)
-
-        return refetch.samples_of(dataset, indices, states, around)[-1]
+        return refetch.last_profiled(dataset, indices, states, self._on_event)
 
 
 def find(

@@ -87,7 +87,7 @@ class Recorded:
 
     def header(self, batch: RecordedBatch) -> BatchHeader:
         if batch.path is None:
-            raise UnusableBatchError(f"the bundle lacks the batch: {batch.lacks}")
+            raise UnusableBatchError(f"the bundle lacks the batch ({'; '.join(batch.lacks)})")
         if batch.path not in self._headers:
             self._headers[batch.path] = self.bundle.load(BatchHeader, f"{batch.path}.json")
         return self._headers[batch.path]

@@ -36,8 +36,8 @@ class FailingSamples:
         if sample.position in self.scan.doubted:
             self.scan.doubted.remove(sample.position)
         self.scan.counts[sample.cause] = self.scan.counts.get(sample.cause, 0) + 1
-        if len(self._seen) < MAX_LISTED:
-            self._seen.add(sample.position)
+        self._seen.add(sample.position)
+        if len(self._seen) <= MAX_LISTED:
             sample.draw, sample.loader = draw, self.scan.loader
             if not self._is_stream:
                 self._namer.may_fetch = len(self._seen) <= _MAX_FETCHED_FOR_NAMES

@@ -5,7 +5,6 @@ It uses FSDP's private parts. tests/alone/test_gathers.py fails when torch chang
 
 import contextlib
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lastgood.intercept.patch import Patch
+from lastgood.system.memory import memory_limit
 from lastgood.tensors import torch_private
 from lastgood.tensors.sharding import Shard
 
@@ -40,7 +40,7 @@ class Gathers:
         self.has_repeated = False  # this rank's shard stood in for its peers', since the player last reset this
         self._unsharded: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()  # a row for each rank
         self._checked: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._room = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+        self._room = memory_limit() // 4
 
     def install(self) -> None:
         wraps = {f"{_FSDP1}.shard": self._keeping_flat, f"{_FSDP1}._all_gather_flat_param": self._gathering_flat}

@@ -49,7 +49,7 @@ class _Call:
 
 
 class Flow:
-    """Follows values from step to step. Only `watching` may call it."""
+    """Follows values from step to step. Call `passed` and `op_ended` only through `watching`."""
 
     def __init__(self, validity: Validity) -> None:
         self.sample: list[Value] = []

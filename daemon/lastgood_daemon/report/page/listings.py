@@ -41,7 +41,7 @@ def stacks(bundle: Bundle) -> dict[str, list[str]]:
     for rank, stack in (bundle.incident.stacks or {}).items():
         ranks.setdefault(stack, []).append(int(rank))
     ordered = sorted(ranks.items(), key=lambda item: bundle.incident.rank not in item[1])
-    titled = {f"Rank{'s' * (len(same) > 1)} {words.ranges(same)}": stack for stack, same in ordered}
+    titled = {words.ranks(same).capitalize(): stack for stack, same in ordered}
     if (ending := bundle.incident.ending) and ending.stack:
         titled["As the rank died"] = ending.stack
     return {title: _last_lines(stack, 400) for title, stack in titled.items()}

@@ -27,7 +27,7 @@ _SECTIONS: dict[str, Callable[[Bundle], object]] = {
     "output": listings.output,
 }
 
-log = logging.getLogger("lastgood")
+log = logging.getLogger(__name__)
 
 
 @functools.cache
