@@ -26,6 +26,7 @@ TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
 )
 _TIME_LIMIT_SECONDS, _HANG_SECONDS = 900, 90
+_STALL_SECONDS = "8"  # torch itself pauses for 5 s when it closes a loader whose worker hangs
 
 
 @dataclass
@@ -128,7 +129,7 @@ def run(job: Job, *, watched: bool = True) -> Run:
         (cwd := root / "job").mkdir()
         (cwd / "train.py").write_text(job.source)
         never_ends = job.traits["fault"] == "endless_sample"
-        variables |= {"COLUMNS": "1000", **({"LASTGOOD_STALL_SECONDS": "2"} if never_ends else {})}
+        variables |= {"COLUMNS": "1000", **({"LASTGOOD_STALL_SECONDS": _STALL_SECONDS} if never_ends else {})}
         how: dict[str, Any] = {"cwd": cwd, "env": variables, "text": True}
 
         def lastgood(*arguments: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.accuracy.answers import SKIPPED, Answer, failing_trips, first_ranks
+from benchmarks.accuracy.answers import ANSWERS, SKIPPED, Answer, failing_trips, first_ranks
 from benchmarks.accuracy.jobs import Job, Run, Trip
 
 _LABEL_WIDTH = 12
@@ -23,7 +23,9 @@ _NOTES = {  # with the traits, of which the job must have one
     "the dataset's random numbers cannot be repeated": {("augment", "own")},
     "the replay did not reach step": set(),
     "the recorded batches alone do not fail": set(),
-    "weights that the job had already made non-finite": {("fault", "optimizer"), ("fault", "divergence")},
+    "weights that the job had already made non-finite": {
+        ("fault", name) for name, answer in ANSWERS.items() if answer.family == "non_finite"
+    },
 }
 
 

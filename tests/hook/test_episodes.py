@@ -32,3 +32,13 @@ OVERFLOW_BETWEEN = """
 def test_a_skipped_overflow_between_bad_losses_leaves_them_one_incident(space):
     assert space.run(space.write(OVERFLOW_BETWEEN), flags=["--no-replay"]).returncode == 0
     assert [entry["step"] for entry in space.ask("list")] == [5]
+
+
+@pytest.mark.parametrize(("trained", "ruin", "episodes"), [(True, 4, 1), (True, 100, 2), (False, 4, 2)])
+def test_a_ruin_soon_after_a_bad_update_is_its_effect(trained, ruin, episodes):
+    health = Episodes()
+    health.note(2, 0.0, trained=trained)
+    health.streak = None
+    for step in range(ruin, ruin + 5):
+        health.note(step, 0.0)
+    assert health.count == episodes

@@ -29,6 +29,7 @@ class Episodes:
     def __init__(self) -> None:
         self.count = 0
         self._near_until = 0
+        self._spreads_until = 0  # a frozen fault may have spoiled weights that only some steps use
         self._frozen_episode_is_open = False
         self._next_freeze = -inf
         self.streak: _Streak | None = None
@@ -59,7 +60,7 @@ class Episodes:
         is_near, self._near_until = step <= self._near_until, step + USUAL_STEPS
         is_another = trained and self.streak is not None and self.streak.was_skipped
         if self.streak is None or not is_near or is_another:
-            self.streak = _Streak(step)
+            self.streak = _Streak(step, is_frozen=step <= self._spreads_until)
         streak = self.streak
         streak.was_skipped = is_skipped and (streak.was_skipped or streak.first == step)
         streak.gravity = min(streak.gravity + trained, _LASTING)
@@ -72,6 +73,7 @@ class Episodes:
             return None
         streak.is_frozen = self._frozen_episode_is_open = True
         self._next_freeze = now + _FIRST_PAUSE_SECONDS * 2**self.count
+        self._spreads_until = step + USUAL_STEPS if trained else 0
         self.count += 1
         return streak.first if step - streak.first < MIN_STEPS else step
 
