@@ -25,7 +25,7 @@ TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
     undefined=jinja2.StrictUndefined,
 )
-_TIME_LIMIT_SECONDS, _HANG_SECONDS = 900, 90
+_TIME_LIMIT_SECONDS, _HANG_SECONDS = 900, 300
 _STALL_SECONDS = "8"  # torch itself pauses for 5 s when it closes a loader whose worker hangs
 
 

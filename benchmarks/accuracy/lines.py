@@ -132,6 +132,8 @@ class LineChecks:
         return text.startswith(f"{self.job.bad_value} at position 2 of the row")
 
     def _victims(self, text: str) -> bool:
+        if self.answer is SKIPPED:  # it harms no other rank
+            return False
         return self.incident["rank"] not in _ranks_in(text) and _ranks_in(text) < set(self.run.trips)
 
     def _also_failed(self, text: str) -> bool:

@@ -46,6 +46,18 @@ def test_endings_join_the_bad_step_that_a_slow_relay_reports_after_them():
     assert attempt.case_of(ending) is kept
 
 
+def test_a_loaders_error_is_not_filed_under_another_ranks_nan():
+    attempt, step, unreadable = Attempt("user", "run"), typed_report(0), error("host_error")
+    unreadable["error"]["in_loader"] = True
+    ending = typed_report(0, {"how": "terminated"}, continues=step.id)
+    ended(attempt, 0, {"how": "terminated"}).reports = {step.id: step, ending.id: ending}
+    ended(attempt, 1, unreadable)
+    attempt.update(100)
+    attempt.update(110)
+    found = {(case.assessment.family, case.assessment.rank) for case in attempt.cases}
+    assert found == {("non_finite", 0), ("host_error", 1)}
+
+
 def test_a_move_that_comes_too_late_changes_nothing():
     case = Case("id", "user", 0.0)
     case.move(Stage.CLOSED, "the job was cancelled")

@@ -92,3 +92,31 @@ def test_a_batch_that_was_good_only_for_its_steps_branch_does_not_fill_the_repla
         19,
         "steps",
     )
+
+
+def test_a_second_models_own_infinity_does_not_tie_its_error_to_a_skipped_nan(space):
+    source = """
+    first = nn.Linear(1, 1)
+    for rows in DataLoader(torch.ones(16, 1), 8):
+        first(rows).sum().backward()
+
+    class Picky(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.prior = model, nn.Parameter(torch.tensor([0, -torch.inf]))
+
+        def forward(self, rows, targets):
+            if targets.max() > 2:
+                raise ValueError("unknown class")
+            return self.body(rows)
+
+    picky, labels[41] = Picky(), 3
+    labels[8:16] = -100
+    for rows, targets in DataLoader(Files(), 8):
+        loss = F.cross_entropy(picky(rows, targets), targets)
+        if not loss.isnan():
+            update(loss)
+    """
+    run(space, source)
+    (entry,) = (entry for entry in space.ask("list") if entry["family"] == "host_error")
+    assert [sample["index"] for sample in space.ask("show", entry["id"])["samples"]] == [41]

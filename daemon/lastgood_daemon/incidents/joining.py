@@ -45,6 +45,9 @@ def joins(report: NonFiniteReport, group: list[NonFiniteReport]) -> bool:
 
 
 def follow_from(endings: list[EndingReport], group: list[NonFiniteReport]) -> bool:
+    """Whether the ranks ended of this NaN. Not if the loader of a rank that saw none has failed, and ended the rest."""
+    if any((error := report.ending.error) and error.in_loader and not report.continues for report in endings):
+        return False
     return any(_is_same_fault(ending, report) for ending in endings for report in group)
 
 

@@ -30,7 +30,7 @@ class Confirm(Player):
         self._takes_groups = self._made_by_optimizer = False
         self._was_spoiled = False  # as the step began: after an assert the weights cannot be read
         self._first_weights = state.StateCopy()
-        self._by_design: dict[int, tuple[int, int]] | None = None  # the non-finite weights of the first recorded step
+        self._by_design = state.NonFiniteByDesign(self.models)
 
     def keep_weights(self) -> None:
         if self.plan.holds_weights:
@@ -38,8 +38,8 @@ class Confirm(Player):
 
     def step_began(self, step: Step, inputs: object) -> None:
         super().step_began(step, inputs)
-        if self.reruns and self._by_design is None:
-            self._by_design = state.count_non_finite(state.all_tensors(self.models))
+        if self.reruns:
+            self._by_design.add_new()
         if self.plan.holds_weights:
             state.hold_weights(self.models)
             if step.number >= self.wanted[0].step:
@@ -94,11 +94,10 @@ class Confirm(Player):
         super().restore(step, test)
         if self._made_by_optimizer and not self._is_spoiled():
             self.result.non_finite_step, self._made_by_optimizer = None, False  # the job's own update was finite
-        if self._by_design is None:
-            self._by_design = state.count_non_finite(state.all_tensors(self.models))
+        self._by_design.add_new()
 
     def _is_spoiled(self) -> bool:
-        return bool(state.newly_non_finite(state.all_tensors(self.models), self._by_design or {}))
+        return self._by_design.is_exceeded()
 
     def _was_good(self, step: RecordedStep, delivery: Delivery) -> bool:
         """A step whose gradient overflowed under GradScaler is recorded as good, even where that is the fault."""

@@ -1,6 +1,7 @@
 """Puts recorded weights into the script's models, and saves and restores their state between trials."""
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -157,3 +158,24 @@ def newly_non_finite(tensors: list[torch.Tensor], before: dict[int, tuple[int, i
     """The tensors with more non-finite values than before. Some hold -inf by design, as a CRF's transitions do."""
     now = count_non_finite(tensors)
     return non_finite([tensor for tensor in tensors if now.get(id(tensor), (0, 0)) > before.get(id(tensor), (0, 0))])
+
+
+class NonFiniteByDesign:
+    """The non-finite values that each weight had in the first recorded step of its model."""
+
+    def __init__(self, models: Models) -> None:
+        self._models, self._generation = models, -1
+        self._seen: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._counts: dict[int, tuple[int, int]] = {}
+
+    def add_new(self) -> None:
+        """Counts the weights of a new model. A buffer that an old one has replaced may hold a fault's NaN."""
+        if self._generation == self._models.generation:
+            return
+        self._generation = self._models.generation
+        new = {id(tensor): tensor for tensor in all_tensors(self._models) if id(tensor) not in self._seen}
+        self._seen.update(new)
+        self._counts |= dict.fromkeys(new, (0, 0)) | count_non_finite(list(new.values()))
+
+    def is_exceeded(self) -> bool:
+        return bool(newly_non_finite(all_tensors(self._models), self._counts))
