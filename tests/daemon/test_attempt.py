@@ -56,6 +56,10 @@ def test_a_loaders_error_is_not_filed_under_another_ranks_nan():
     attempt.update(110)
     found = {(case.assessment.family, case.assessment.rank) for case in attempt.cases}
     assert found == {("non_finite", 0), ("host_error", 1)}
+    assert {case.assessment.family: case.incident([0, 1]).victims for case in attempt.cases} == {
+        "non_finite": [],
+        "host_error": [0],
+    }
 
 
 def test_a_move_that_comes_too_late_changes_nothing():

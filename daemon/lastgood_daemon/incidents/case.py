@@ -191,6 +191,9 @@ class Case:
         incident = builder.with_hardware(incident, hardware)
         incident.recovered = self.spike.outcome == "recovered" if self.spike and self.is_only_spike else self.recovered
         incident = builder.finished(incident, capture.recording if capture else None)
+        if self.non_finite and not self.takes_endings:  # a NaN that ended no rank harms only those that it reached
+            reached = {report.rank for report in self.non_finite}
+            incident.victims = [rank for rank in incident.victims if rank in reached]
         if self.uploads.problem:
             incident.lacks.append(f"the batches and weights: {self.uploads.problem}")
         return replace(incident, stacks=self.stacks, final=self.stage is Stage.CLOSED and not self.lacks_capture)
