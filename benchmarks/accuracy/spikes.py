@@ -58,9 +58,11 @@ def choose(count: int) -> Iterator[tuple[str, bool]]:
 
 
 def _is_onset(job: SpikeJob, losses: dict[int, float], step: int) -> bool:
-    """A rate that sinks below zero has no one onset. Any step will do from there to the first with a tripled loss."""
+    """A rise may be gradual. Any step will do from its cause to the first with a tripled loss."""
     usual = statistics.median(losses[each] for each in range(job.onset - 50, job.onset))
-    tripled = next((each for each in sorted(losses) if each >= job.onset and losses[each] > 3 * usual), job.onset)
+    high = {step for step, loss in losses.items() if step >= job.onset and loss > 3 * usual}
+    in_a_row = 3 if job.traits["fault"] == "negative_rate" else 1  # on a slow climb, one noisy batch is no rise yet
+    tripled = min((first for first in high if high.issuperset(range(first, first + in_a_row))), default=job.onset)
     return job.onset - _ONSET_STEPS <= step <= max(job.onset, tripled) + _ONSET_STEPS
 
 
