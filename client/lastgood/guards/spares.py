@@ -31,8 +31,8 @@ def _copy(inputs: Inputs) -> Inputs:
         return rows.rebuild(inputs, lambda _, part: part.clone() if isinstance(part, torch.Tensor) else rows.KEEP)
 
 
-def _bytes(inputs: Inputs) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(inputs))
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 @dataclass
@@ -55,13 +55,13 @@ class Spares:
         if tensors and not any(tensor.requires_grad for tensor in tensors):
             own.running = form = module.training, tensors[0].shape[:1]
             if form not in own.kept and len(own.kept) < _MAX_FORMS:
-                size = own.size + _bytes(inputs)
+                size = own.size + _bytes(tensors)
                 if size <= self._max_bytes:
                     own.kept[form], own.size, own.is_new = _copy(inputs), size, True
 
     def forget_failed(self, module: torch.nn.Module) -> None:
         if (own := self._of_model.get(module)) and own.running and own.is_new:
-            own.size -= _bytes(own.kept.pop(own.running))
+            own.size -= _bytes(tensors_in(own.kept.pop(own.running)))
             own.running = None
 
     def take(self, module: torch.nn.Module, is_inside_ddp: bool) -> Inputs | None:

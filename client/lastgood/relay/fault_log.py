@@ -12,7 +12,7 @@ from lastgood.bundle.manifest import MEMORY_HISTORY, Bundle, new_id
 from lastgood.bundle.writer import BundleWriter
 from lastgood.errors import LastgoodError
 from lastgood.faults.logs.scanner import LogScanner
-from lastgood.records.batches import BatchHeader
+from lastgood.records.batches import BatchHeader, as_list
 from lastgood.records.captures import (
     Capture,
     Ending,
@@ -83,7 +83,7 @@ def _samples_in_doubt(capture: Path, recording: Recording, first: int) -> list[i
     """The indices of the batches from that step on. Under a device that lags, any of them may have failed."""
     paths = (batch.path for step in recording.steps if step.step >= first for batch in step.batches if batch.path)
     drawn = (header.indices for path in paths if (header := documents.load(BatchHeader, capture / f"{path}.json")))
-    listed = [index for each in drawn for index in ([each] if isinstance(each, int) else each or ())]
+    listed = [index for each in drawn for index in as_list(each)]
     return listed[:_MAX_SAMPLES] or None
 
 

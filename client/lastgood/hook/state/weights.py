@@ -88,7 +88,7 @@ class WeightCopier:
         self._credit = max(self._credit, self._price)
 
     def restart(self) -> None:
-        """Gives up the slots. Gives up the slots, since the model has moved to a device or the spool was deleted."""
+        """Gives up the slots, since the model has moved to a device or the spool was deleted."""
         self._remove_slots()
         self._models.refresh()
 

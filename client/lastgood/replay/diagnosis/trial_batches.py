@@ -8,6 +8,7 @@ from typing import Any
 from lastgood.batches import datasets, refetch, rows
 from lastgood.batches.datasets import length_of
 from lastgood.batches.structure import take_apart
+from lastgood.records.batches import as_list
 from lastgood.records.recording import RecordedBatch
 from lastgood.replay.runtime.recorded import Recorded
 from lastgood.tensors import rng
@@ -67,7 +68,7 @@ class TrialBatches:
 
     def size_of(self, entry: RecordedBatch) -> int:
         if (indices := self._recorded.header(entry).indices) is not None:
-            return 1 if isinstance(indices, int) else len(indices)
+            return len(as_list(indices))
         batch = self._load(entry)
         listed = isinstance(batch, list) and len(batch) == getattr(self.loader, "batch_size", None)
         return len(batch) if listed and isinstance(batch[0], dict | tuple) else rows.row_count(batch) or 1
@@ -207,7 +208,7 @@ class TrialBatches:
     def _from_good_batch(self, good: RecordedBatch) -> Iterator[KeepRows]:
         indices = self._recorded.header(good).indices
         if self.fetched and indices is not None:
-            listed = indices if isinstance(indices, list) else [indices]
+            listed = as_list(indices)
             try:
                 self._good = refetch.samples_of(self.loader.dataset, listed, self._recorded.rng(good.built_rng))
             except Exception:  # the recorded rows of that batch are tried next

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from lastgood.batches import rows
 from lastgood.faults.spikes import EXTREME
+from lastgood.records.batches import as_list
 from lastgood.records.conclusions import Diagnosis, ReplayResult
 from lastgood.records.kinds import Claim, Family, Origin, SourceKind, Verdict
 from lastgood.records.recording import RecordedStep, Snapshot
@@ -155,8 +156,8 @@ class SpikeInquiry:
     def _place_change(self, tried: SpikeTrials) -> None:
         evidence = self._evidence
         drawn = [self._player.recorded.header(step.batches[0]).indices for step in (evidence.onset, *evidence.later)]
-        listed = [[each] if isinstance(each, int) else each for each in drawn if each is not None]
-        if len(listed) == len(drawn) and all(listed):
+        listed = [as_list(each) for each in drawn]
+        if all(listed):
             joined = list(itertools.chain(*listed))
             is_in_order = all(one < other for one, other in itertools.pairwise(joined))
             is_in_onset = self._is_high(tried.onset_on_earlier, self._spike.level)
