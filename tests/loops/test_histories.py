@@ -77,6 +77,28 @@ def test_a_critic_that_joins_later_is_no_other_model(space):
     assert (incident.get("model"), incident["epoch"], incident["optimizer_step"]) == (None, 3, 38)
 
 
+def test_an_update_counts_if_the_scaler_lets_any_optimizer_step(space):
+    source = """
+    head, scaler = nn.Linear(3, 3), torch.amp.GradScaler("cpu")
+    second = torch.optim.Adam(head.parameters())
+    labels[81] = 3
+    for step, (rows, targets) in enumerate(DataLoader(Files(), 8), 1):
+        scaler.scale(F.cross_entropy(head(model(rows)), targets)).backward()
+        if step in (4, 6):
+            model.weight.grad.fill_(torch.inf)
+        if step == 6:
+            head.weight.grad.fill_(torch.inf)
+        for each in (optimizer, second):
+            scaler.step(each)
+            each.zero_grad()
+        scaler.update()
+        open("count.txt", "w").write(str(int(second.state[head.weight]["step"])))
+    """
+    run(space, source)
+    incident, done = space.incident(), int((space.cwd / "count.txt").read_text())
+    assert (incident["step"], done, incident["optimizer_step"]) == (11, 9, 10)
+
+
 def test_a_batch_that_was_good_only_for_its_steps_branch_does_not_fill_the_replay(space):
     source = """
     labels[41], step = 3, 0
