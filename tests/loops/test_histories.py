@@ -30,6 +30,26 @@ def test_only_a_pass_that_trains_is_an_epoch(space, before, after_epoch):
     assert (incident["epoch"], summary(incident)) == (2, ("reproduced", "data", [41]))
 
 
+def test_many_short_lived_loaders_leave_nothing_behind_and_do_not_disturb_the_epoch(space):
+    source = """
+    import gc
+    loader, kinds = DataLoader(Files(), 8), ("Pass", "FollowedBatch")
+    for epoch in (1, 2, 3):
+        labels[41] = 3 if epoch == 3 else 0
+        for rows, targets in loader:
+            update(F.cross_entropy(model(rows), targets))
+        for size in range(9, 39):
+            rows, targets = next(iter(DataLoader(Subset(Files(), range(size)), 8)))
+            assert rows.min().item() > 0
+            update(F.cross_entropy(model(rows), targets))
+        gc.collect()
+        print(sum(type(each).__name__ in kinds for each in gc.get_objects()), file=open("alive.txt", "w"))
+    """
+    run(space, source)
+    assert space.incident()["epoch"] == 3
+    assert 0 < int((space.cwd / "alive.txt").read_text()) < 10
+
+
 def test_a_resumed_run_has_no_counted_epoch(space):
     source = """
     loader, optimizer = DataLoader(Files(), 8), torch.optim.Adam(model.parameters())

@@ -111,9 +111,20 @@ class Learner(TorchFunctionMode):
         self._lineages: dict[int, Lineage] = {}
 
     def follow(self, owner: Any, leaves: Mapping[str, Any]) -> None:
+        self._forget_freed_tensors()
         for path, leaf in list(leaves.items())[:64]:
             if isinstance(leaf, torch.Tensor):
                 self._tag(leaf, Lineage(None, 0, owner, path, ()))
+
+    def _forget_freed_tensors(self) -> None:
+        """Lets go of their batches. A job that makes a new loader for each step never lets the mode stop."""
+        owners = set()
+        for key, lineage in self._lineages.copy().items():
+            if lineage.tensor() is None:
+                self._lineages.pop(key, None)
+            else:
+                owners.add(lineage.owner)
+        self.inspected -= {each for each in self.inspected.copy() if each[0] not in owners}
 
     @property
     @torch_private.never_compile

@@ -22,6 +22,32 @@ def steps_taken(optimizer: Optimizer) -> int:
     return max(count, 1) if type(count) is int else 1
 
 
+def _is_epoch(pass_: Pass) -> bool:
+    return pass_.ended or pass_.bound > 1  # one batch is only a look
+
+
+class _Epochs:
+    """Counts a model's passes over each source. It lets go of those that are over, since a job may make thousands."""
+
+    def __init__(self) -> None:
+        self._open: dict[Source, Pass] = {}
+        # The newest pass, the epochs before it, and whether it was one itself when it was let go.
+        self._counts: weakref.WeakKeyDictionary[Source, tuple[weakref.ref[Pass], int, bool]]
+        self._counts = weakref.WeakKeyDictionary()
+
+    def before(self, pass_: Pass) -> int:
+        reference, before, was_epoch = self._counts.get(pass_.source, (weakref.ref(pass_), 0, False))
+        newest = reference()
+        return before + (newest is not pass_ and (_is_epoch(newest) if newest else was_epoch))
+
+    def add(self, pass_: Pass) -> None:
+        for over in [each for each in self._open.values() if each.is_over]:
+            self._counts[over.source] = weakref.ref(over), self.before(over), _is_epoch(over)
+            del self._open[over.source]
+        self._counts[pass_.source] = weakref.ref(pass_), self.before(pass_), False
+        self._open[pass_.source] = pass_
+
+
 @dataclass(eq=False)
 class History:
     """What one model has been through."""
@@ -33,20 +59,17 @@ class History:
     is_resumed: bool = False  # so its earlier epochs are not known
     optimizer: "weakref.ref[Optimizer] | None" = None  # the first in its newest update
     newest: Pass | None = None  # that it has trained on
-    epochs: dict[Source, tuple[Pass, int]] = field(default_factory=dict)  # the newest pass, and the epochs before it
-
-    def _epochs_before(self, pass_: Pass) -> int:
-        newest, before = self.epochs.get(pass_.source, (pass_, 0))
-        return before + (newest is not pass_ and (newest.ended or newest.bound > 1))  # one batch is only a look
+    epochs: _Epochs = field(default_factory=_Epochs)
 
     def epoch_of(self, pass_: Pass) -> int | None:
         """The epoch that a pass is, if it trains. A sampler's stays 0 if the script never calls `set_epoch`."""
         if pass_.told_epoch:
             return pass_.told_epoch
-        return None if self.is_resumed else self._epochs_before(pass_) + (pass_.told_epoch is None)
+        return None if self.is_resumed else self.epochs.before(pass_) + (pass_.told_epoch is None)
 
     def trained_on(self, pass_: Pass) -> None:
-        self.epochs[pass_.source], self.newest = (pass_, self._epochs_before(pass_)), pass_
+        self.epochs.add(pass_)
+        self.newest = pass_
 
 
 class Histories:
