@@ -5,6 +5,7 @@ Modules that train in one step, or under one optimizer, are one model.
 
 import weakref
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -26,25 +27,30 @@ def _is_epoch(pass_: Pass) -> bool:
     return pass_.ended or pass_.bound > 1  # one batch is only a look
 
 
+class _Count(NamedTuple):
+    newest: weakref.ref[Pass]
+    epochs_before: int
+    was_epoch: bool = False  # the newest pass itself, when it was let go
+
+
 class _Epochs:
     """Counts a model's passes over each source. It lets go of those that are over, since a job may make thousands."""
 
     def __init__(self) -> None:
         self._open: dict[Source, Pass] = {}
-        # The newest pass, the epochs before it, and whether it was one itself when it was let go.
-        self._counts: weakref.WeakKeyDictionary[Source, tuple[weakref.ref[Pass], int, bool]]
-        self._counts = weakref.WeakKeyDictionary()
+        self._counts: weakref.WeakKeyDictionary[Source, _Count] = weakref.WeakKeyDictionary()
 
     def before(self, pass_: Pass) -> int:
-        reference, before, was_epoch = self._counts.get(pass_.source, (weakref.ref(pass_), 0, False))
-        newest = reference()
-        return before + (newest is not pass_ and (_is_epoch(newest) if newest else was_epoch))
+        if (count := self._counts.get(pass_.source)) is None:
+            return 0
+        newest = count.newest()
+        return count.epochs_before + (newest is not pass_ and (_is_epoch(newest) if newest else count.was_epoch))
 
     def add(self, pass_: Pass) -> None:
         for over in [each for each in self._open.values() if each.is_over]:
-            self._counts[over.source] = weakref.ref(over), self.before(over), _is_epoch(over)
+            self._counts[over.source] = _Count(weakref.ref(over), self.before(over), _is_epoch(over))
             del self._open[over.source]
-        self._counts[pass_.source] = weakref.ref(pass_), self.before(pass_), False
+        self._counts[pass_.source] = _Count(weakref.ref(pass_), self.before(pass_))
         self._open[pass_.source] = pass_
 
 
