@@ -157,6 +157,14 @@ def test_no_replay_starts_beside_a_live_rank(node):
     assert (found["verdict"], found["replay"]["reason"]) == ("not_replayed", "another rank is using its GPU")
 
 
+def test_a_rank_does_not_keep_its_own_replay_off_its_gpu(node):
+    job = node.job(gpus=["GPU-a"])
+    job.die(ASSERT)
+    job.ranks[0].state.alive = True  # as its relay read it just before the ending was sealed
+    (found,) = job.end()
+    assert (found["verdict"], [order.gpu_uuid for order in job.ranks[0].replays]) == ("reproduced", ["GPU-a"])
+
+
 def test_a_replay_gives_way_to_a_rank_that_starts_on_its_gpu(node):
     job = node.job(gpus=["GPU-a"])
     job.ranks[0].on_replay = lambda _: node.job("next", gpus=["GPU-a"]) and None

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
+from tests.daemon.fakes import scrape
 from tests.running.jobs import ON_CPU, Running, on
-from tests.support.jobs import launcher
+from tests.support.jobs import launcher, wait_for
 from tests.support.monitoring import webhook
 from tests.support.scripts import START, summary
 
@@ -38,3 +39,37 @@ for rows, targets in DataLoader(Files(), 8):
     space.lastgood("run", "--", *launcher(1, "--max-restarts=1"), space.write(START + source))
     found = [space.ask("show", entry["id"]) for entry in space.ask("list")]
     assert sorted((summary(each)[2], each.get("restarts")) for each in found) == [([41], None), ([77], None)]
+
+
+SLOW_SEALING = """
+import os, sys, time
+
+def hold(event, arguments):
+    while event == "os.mkdir" and "captures" in str(arguments[0]) and os.path.exists({held!r}):
+        time.sleep(0.05)
+
+if "lastgood.relay.main" in " ".join(sys.orig_argv):
+    sys.addaudithook(hold)
+"""
+
+
+def test_a_rank_is_known_to_be_dead_while_its_evidence_is_still_being_sealed(space):
+    """Else it would keep an earlier attempt's replay off the GPU."""
+    held = space.write("", "held")
+    site = space.write(SLOW_SEALING.format(held=str(held)), "site/sitecustomize.py").parent
+    source = """
+import lastgood
+lastgood.watch()
+labels[41] = 3
+for rows, targets in DataLoader(Files(), 8):
+    update(F.cross_entropy(model(rows), targets))
+"""
+    with space.daemon() as daemon:
+        env = {"LASTGOOD_DAEMON": daemon.address, "PYTHONPATH": f"{site}:{space.env['PYTHONPATH']}"}
+        assert space.call(*launcher(), space.write(START + source), env=env).returncode == 1
+        address = daemon.metrics.split("/")[2]
+        wait_for(lambda: re.search(r"^lastgood_rank_running{.*} 0", scrape(address), re.M), "the rank's death", 20)
+        assert space.ask("list") == []
+        held.unlink()
+        wait_for(lambda: any(entry["final"] for entry in space.ask("list")), "the incident")
+        assert summary(space.incident()) == ("reproduced", "data", [41])

@@ -65,7 +65,7 @@ class Relay:
         archive = wire_text(urls.without_credentials(self._settings.archive or ""))
         self._archive = archive if self._identity.run and len(archive.encode()) <= _MAX_URL else ""
         self._lock_inode = _inode(spool / layout.RELAY_LOCK)
-        self._alive = True
+        self._has_ended = False  # the rank has died, and its ending is sealed
         self._begun = 0
         self._told: set[str] = set()
         self._for_log: dict[str, str] = {}
@@ -77,7 +77,7 @@ class Relay:
 
     def _report(self, first: bool) -> Any:
         """Runs on the link's thread. A new stream may reach a new daemon, so it hears of every open fault again."""
-        alive, identity, faults, position = self._alive, self._identity, self._faults, self._position
+        has_ended, identity = self._has_ended, self._identity
         report = v1.RankReport(
             identity=v1.RankIdentity(
                 session=self._spool.name,
@@ -87,10 +87,16 @@ class Relay:
             ),
             replay=self._replayer and self._replayer.message,
         )
-        if first:
+        if first:  # it is lost if no daemon answers, so it holds nothing that is told only once
             self._told = set()
-            return report
-        report.steps.extend(self._tail.steps(rank_is_dead=not alive))
+        else:
+            self._add_news(report, has_ended)
+        report.state.CopyFrom(self._state(has_ended))
+        return report
+
+    def _add_news(self, report: Any, has_ended: bool) -> None:
+        faults = self._faults
+        report.steps.extend(self._tail.steps(rank_is_dead=has_ended))
         report.asserts.extend(self._tail.asserts())
         for fault_id in (fault_id for fault_id in faults.ids_to_tell if fault_id not in self._told):
             self._told.add(fault_id)
@@ -100,11 +106,16 @@ class Relay:
                 report_json=documents.encode(faults.reports[fault_id]),
                 recent_steps=step_messages(faults.statistics.get(fault_id, [])),
             )
-        state_now = v1.RankState(
+
+    def _state(self, has_ended: bool) -> Any:
+        """A death is told at once: sealing may take long, and meanwhile the rank's GPU is free for a replay."""
+        identity, position = self._identity, self._position
+        alive = processes.is_alive(identity.pid, identity.pid_started)
+        return v1.RankState(
             alive=alive,
-            job_over=not alive and self._process.is_job_over(),
+            job_over=has_ended and self._process.is_job_over(),
             in_pass=self._tail.in_pass,
-            stalled=alive and position is not None,
+            stalled=position is not None,
             stack=wire_text(self._redactor.text(self._stall.stack)) if position else "",
             position_json=documents.encode(position) if position else "",
             steps_begun=self._begun,
@@ -113,10 +124,8 @@ class Relay:
             limits_json=self._tail.limits(),
             spikes_json=self._tail.spikes(),
             memory_bytes=processes.resident_bytes(identity.pid) if alive else 0,
-            pools=pool_messages(faults.memory) if alive else [],
+            pools=pool_messages(self._faults.memory) if alive else [],
         )
-        report.state.CopyFrom(state_now)
-        return report
 
     def run(self) -> None:
         if not self._identity.run:
@@ -131,7 +140,7 @@ class Relay:
         self._look()
         if not self._faults.has_ending:
             self._faults.seal_ending(self._identity, self._process, self._reader, self._stall)
-        self._alive, self._link.pause = False, 0.1
+        self._has_ended, self._link.pause = True, 0.1
         self._link.send_now()
         self._free_spool()
         died = time.monotonic()
@@ -219,7 +228,7 @@ class Relay:
         if self._replayer and self._replayer.order.order_id != wanted:
             self._replayer.cancelled = True
             self._replayer = self._replayer if self._replayer.is_alive() else None
-        if wanted and not self._replayer and (orders.replay.beside_job or not self._alive):
+        if wanted and not self._replayer and (orders.replay.beside_job or self._has_ended):
             start = (self._identity, self._variables, self._settings, self._redactor)
             capture = self._faults.capture(orders.replay.fault_id)
             self._replayer = Replayer(orders.replay, capture, start, self._attach, self._link.send_now)

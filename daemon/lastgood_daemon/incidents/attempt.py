@@ -190,7 +190,8 @@ class Attempt:
                 case.statistics[rank.identity.rank] = rank.fault_steps[ids[0]] if ids else list(rank.steps)
 
     def _update_stall(self, now: float) -> None:
-        alive = [rank for rank in self.ranks if rank.state.alive and not self.is_gone(rank, now)]
+        # A dead rank counts until its ending is in, since only that says whether it went on.
+        alive = [rank for rank in self.ranks if not (rank.ending or self.is_gone(rank, now))]
         self._stalls.follow([] if self.end else alive, self.endings(), len(self.ranks))
         if not self.endings() and (case := self._stalls.begin(alive, now)):
             self.cases.append(case)

@@ -288,7 +288,7 @@ class Coordinator:
             case.id, case.suggested_ids = next((name for name in free if name not in taken), case.id), []
 
     def _advance(self, attempt: Attempt, case: Case, now: float) -> None:
-        live = (rank for rank in self.ranks.values() if rank.state.alive and not attempt.is_gone(rank, now))
+        live = (rank for rank in self.ranks.values() if rank.is_alive and not attempt.is_gone(rank, now))
         attempt.advance(case, now, {rank.identity.gpu_uuid for rank in live} - {""})
         waiting = [
             other for other in self._cases(case.owner, attempt.run) if other.stage.is_open and other.takes_endings

@@ -37,7 +37,7 @@ def _is_idle(gpu: GpuState) -> bool:
 
 def _trains_on(attempt: Attempt, now: float) -> bool:
     has_failed = any(report.ending.how != Exit.EXITED for report in attempt.endings())
-    return not has_failed and any(rank.state.alive and not attempt.is_gone(rank, now) for rank in attempt.ranks)
+    return not has_failed and any(rank.is_alive and not attempt.is_gone(rank, now) for rank in attempt.ranks)
 
 
 def _spare_gpu(report: FaultReport, job: list[Attempt], gpus: GpuUse) -> str | None:

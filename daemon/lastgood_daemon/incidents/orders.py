@@ -14,9 +14,7 @@ def orders_for(attempt: Attempt, rank: Rank) -> Any:
     for fault_id, report in rank.reports.items():
         case = attempt.case_of(report)
         if case is None:
-            is_over = isinstance(report, StallReport) and (
-                report.step <= rank.state.steps_begun or not rank.state.alive
-            )
+            is_over = isinstance(report, StallReport) and (report.step <= rank.state.steps_begun or not rank.is_alive)
             if is_over or (isinstance(report, EndingReport) and _is_harmless(attempt, report)):
                 orders.release.append(fault_id)
         elif case.stage.is_done:

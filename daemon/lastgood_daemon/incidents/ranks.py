@@ -80,6 +80,11 @@ class Rank:
     def ending(self) -> EndingReport | None:
         return next((report for report in self.reports.values() if isinstance(report, EndingReport)), None)
 
+    @property
+    def is_alive(self) -> bool:
+        """Whether its process runs. A message's state may be a moment older than the ending that it carries."""
+        return self.state.alive and self.ending is None
+
     def hear(self, report: Any) -> None:
         self.seen = time.monotonic()
         self.identity = _own_copy(report.identity)
@@ -153,7 +158,7 @@ class Rank:
 
 def slow_ranks(ranks: list[Rank]) -> list[Rank]:
     """The ranks that lag before their backward pass. DDP makes every rank's whole step equally long."""
-    timed = [rank for rank in ranks if len(rank.own_seconds) == _SLOW_WINDOW and rank.state.alive]
+    timed = [rank for rank in ranks if len(rank.own_seconds) == _SLOW_WINDOW and rank.is_alive]
     if len(timed) < 2:
         return []
     medians = {rank: statistics.median(own for own, _ in rank.own_seconds) for rank in timed}

@@ -94,7 +94,7 @@ _OF_RANK: tuple[Metric[_Series], ...] = (
     Metric(GAUGE, "last_seen_timestamp_seconds", "When the newest step began.",
            _newest(lambda rank: rank.last_progress)),
     Metric(GAUGE, "rank_running", "1 while the rank runs and reports.",
-           _newest(lambda rank: rank.state.alive and rank.streams > 0)),
+           _newest(lambda rank: rank.is_alive and rank.streams > 0)),
     Metric(GAUGE, "rank_slow", "1 while the rank keeps its local peers waiting.", lambda series: series.is_slow),
     Metric(GAUGE, "rank_drifting", "1 once the DDP replicas on the rank's node have had different gradients.",
            lambda series: series.is_drifting),

@@ -190,9 +190,9 @@ class Service:
 
 def _rank_status(rank: Rank, slow: list[Rank]) -> RankStatus:
     states = {
-        "ended": not rank.state.alive,
+        "ended": not rank.is_alive,
         "lost": not rank.streams,
-        "stalled": rank.state.stalled,
+        "stalled": rank.is_alive and rank.state.stalled,
         "slow": rank in slow,
     }
     try:
