@@ -10,7 +10,7 @@ import pytest
 from lastgood.system import processes
 from tests.cluster.test_two_nodes import SCRIPT as TWO_NODES
 from tests.faults.training import SCRIPT, Training
-from tests.support.jobs import LASTGOOD, free_port, launcher, wait_for
+from tests.support.jobs import LASTGOOD, free_port, launcher, signal_all, wait_for
 from tests.support.monitoring import webhook
 
 
@@ -26,10 +26,8 @@ def is_archived(space):
 def kill_whole(space):
     """As the kernel does with a cgroup: no process outlives another long enough to notice."""
     everyone = space.processes()
-    for process in everyone:
-        process.suspend()
-    for process in everyone:
-        process.kill()
+    signal_all(everyone, signal.SIGSTOP)
+    signal_all(everyone, signal.SIGKILL)
     wait_for(lambda: not space.processes(), "the job to die")
 
 
@@ -78,9 +76,8 @@ def test_a_sigterm_ends_the_replay_and_the_incident_is_archived(space, archive):
     run = space.start(
         *LASTGOOD, "run", *archive, "--", sys.executable, script, "bad=5", env={"LASTGOOD_TERMINATION_LOG": str(log)}
     )
-    wait_for(lambda: [p for p in space.processes("train.py") if "_LASTGOOD_REPLAY" in p.environ()], "the replay")
-    for process in space.processes():  # as Slurm does
-        process.send_signal(signal.SIGTERM) if "_LASTGOOD_REPLAY" not in process.environ() else None
+    wait_for(lambda: space.processes("train.py", of_replay=True), "the replay")
+    signal_all(space.processes(of_replay=False), signal.SIGTERM)  # as Slurm does
     run.communicate(timeout=30)
     shutil.rmtree(space.state)
     incident = space.incident(*archive)

@@ -1,13 +1,13 @@
 """A replay that runs beside its job is killed at a seeded moment, or its relay is, or the job."""
 
-import contextlib
 import random
+import signal
 import time
 
-import psutil
 import pytest
 
 from tests.running.jobs import Machine, Running
+from tests.support.jobs import signal_all
 from tests.support.scripts import summary
 
 pytestmark = [pytest.mark.faults, pytest.mark.whole_job]
@@ -29,9 +29,7 @@ def test_no_run_is_harmed_and_no_incident_is_lost(space, victim, seed):
     time.sleep(draw.uniform(0, 2.5))
     victims = [each for each in _VICTIMS[victim](job) if victim == "replay" or each not in job.replays()]
     assert victims or "lastgood show" in job.log
-    for each in victims:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            each.kill()
+    signal_all(victims, signal.SIGKILL)
     assert job.finish() == (victim == "job")
     shown = [space.ask("show", entry["id"]) for entry in space.ask("list")]
     (incident,) = (each for each in shown if each["family"] == "non_finite")

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import kills
 from tests.faults.training import SCRIPT, Training
-from tests.support.jobs import LASTGOOD, launcher, wait_for
+from tests.support.jobs import LASTGOOD, launcher, signal_all, wait_for
 
 pytestmark = pytest.mark.whole_job
 
@@ -115,8 +115,7 @@ def test_sigterm_to_every_process_of_the_job(space):
     job = Training(space, "pause=3", "workers=1").wait_for_steps()
     job.find("relay")
     wait_for(lambda: list(space.state.glob("sockets/*/*.sock")), "the daemon")
-    for process in space.processes():
-        process.terminate()
+    signal_all(space.processes(), signal.SIGTERM)
     assert job.finish() == -signal.SIGTERM
     assert (job.warnings, space.ask("list")) == ([], [])
     space.assert_nothing_left()

@@ -58,7 +58,7 @@ class Running:
         self.wait(lambda: len(re.findall("next +lastgood show", self.log)) >= count, "the report in the job's log")
 
     def replays(self):
-        return [each for each in self.space.processes("train.py") if "_LASTGOOD_REPLAY" in each.environ()]
+        return self.space.processes("train.py", of_replay=True)
 
     def finish(self):
         (self.space.cwd / "go").touch()

@@ -50,6 +50,13 @@ def launcher(ranks=1, *options):
     return [*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *options]
 
 
+def signal_all(processes, number):
+    """Signals those that are still there: a helper may have left since they were listed."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 def line_of(script, mark="# fails"):
     return next(number for number, line in enumerate(script.read_text().splitlines(), 1) if mark in line)
 
@@ -127,13 +134,18 @@ class Workspace:
             process.terminate()
             process.wait(30)
 
-    def processes(self, containing=""):
-        """The live processes that were started from this workspace."""
+    def processes(self, containing="", of_replay=None):
+        """The live processes that were started from this workspace; with `of_replay`, a replay's or the others."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                ours = process.environ().get("TEST_WORKSPACE") == str(self.root)
-                if ours and containing in " ".join(process.cmdline()):
+                variables = process.environ()
+                ours = variables.get("TEST_WORKSPACE") == str(self.root)
+                if (
+                    ours
+                    and of_replay in (None, "_LASTGOOD_REPLAY" in variables)
+                    and containing in " ".join(process.cmdline())
+                ):
                     found.append(process)
         return found
 
@@ -142,6 +154,4 @@ class Workspace:
         assert list(self.spools.iterdir()) == []
 
     def close(self):
-        for process in self.processes():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        signal_all(self.processes(), signal.SIGKILL)
