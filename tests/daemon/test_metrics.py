@@ -65,6 +65,16 @@ def test_a_rank_is_slow_only_if_it_keeps_being_so(node, cli):
     assert [rank["state"] for rank in status["ranks"]] == ["running", "running", "slow"]
 
 
+def test_a_step_that_never_ended_is_not_said_to_take_no_time(node, cli):
+    timed, untimed = node.job(gpus=[""] * 2).ranks
+    timed.steps(3, step_seconds=0.5)
+    for rank in (timed, untimed):
+        rank.steps(1)
+    assert node.metric("step_duration_seconds") == {("train", "0"): 0.5}
+    (status,) = json.loads(cli("status", "--json").stdout)
+    assert [rank.get("step_seconds") for rank in status["ranks"]] == [0.5, None]
+
+
 def test_an_embedded_daemon_stays_until_its_incident_is_scraped(space, cli):
     address, socket = f"127.0.0.1:{free_port()}", state.daemon_socket(space.state, "r")
     code = "from lastgood_daemon.server.embedded import main; main('r')"

@@ -24,6 +24,8 @@ _MAX_FIELDS, _MAX_SUSPECTS = 64, 8
 _MAX_STEP_BYTES = 8 << 10
 _MAX_REPORT_BYTES = 1 << 20
 _SLOW_WINDOW = 30
+_TIMES = ("step_seconds", "data_wait_seconds")
+_TRAINING_FIGURES = ("loss", "gradient_norm", "learning_rate")
 
 
 def _parse_report(text: str) -> FaultReport:
@@ -120,11 +122,10 @@ class Rank:
         self.hook_seconds += step.hook_seconds
         latest = self.latest
         latest.step, latest.epoch = step.step, step.epoch
-        latest.step_seconds, latest.data_wait_seconds = step.step_seconds, step.data_wait_seconds
+        # Protobuf reads a figure that was not measured, such as the time of a step that failed, as zero.
+        for name in filter(step.HasField, _TIMES + _TRAINING_FIGURES if step.training else _TIMES):
+            setattr(latest, name, getattr(step, name))
         if step.training:
-            for name in ("loss", "gradient_norm", "learning_rate"):
-                if step.HasField(name):
-                    setattr(latest, name, getattr(step, name))
             own = step.data_wait_seconds + step.forward_seconds
             self.own_seconds.append((own, step.data_wait_seconds + step.step_seconds))
         scale = step.loss_scale if step.HasField("loss_scale") else None
