@@ -40,4 +40,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # leaves a core idle for the replay, as a job on a GPU would
     main()
