@@ -86,6 +86,30 @@ def test_a_sigterm_ends_the_replay_and_the_incident_is_archived(space, archive):
     assert log.read_text().startswith("the script's own word\nlastgood: rank 0 failed in epoch 1, step 5.")
 
 
+SLOW_TO_LEAVE = """
+import os, sys, time
+
+if "lastgood.relay.main" in " ".join(sys.orig_argv):
+    leave, spool = os._exit, sys.orig_argv[-1]
+    os._exit = lambda code: (os.path.exists(spool) or time.sleep(3), leave(code))
+"""
+
+
+def test_a_printed_incident_is_sent_though_its_capture_is_still_locked(space, archive):
+    """A relay holds the lock until it has left, and so does a daemon that is taking the capture."""
+    site = space.write(SLOW_TO_LEAVE, "site/sitecustomize.py").parent
+    with webhook() as hook:
+        flags = [*archive, "--notify", hook.url, "--daemon", f"unix:{space.root}/absent.sock"]
+        job = Training(space, "bad=5", flags=flags, env={"PYTHONPATH": f"{site}:{space.env['PYTHONPATH']}"})
+        assert job.finish() == 1
+        (message,) = hook.received
+    wait_for(lambda: not space.processes(), "the relay to leave")
+    shutil.rmtree(space.state)
+    incident = space.incident(*archive)
+    assert incident["id"] in message["text"]
+    assert (space.pull(incident["id"], *archive) / "batches/failing/batch-0.safetensors").exists()
+
+
 def test_a_run_in_another_container_is_not_taken_for_this_one_with_its_pid():
     run = processes.new_run_id()
     assert processes.is_run_alive(run) and processes.is_run_alive("x".join(run.split("x")[:2]))

@@ -95,22 +95,23 @@ def collect_incidents(
     def own() -> list[orphans.Orphan]:
         return [orphan for orphan in orphans.find_orphans(settings.state_dir) if orphan.capture.report.run == run]
 
-    def load(name: str) -> Incident:
+    def load_and_post(name: str) -> Incident:
+        """Each is posted from where it was found. `deliver_orphans` passes over a capture that is locked just then."""
         if ids is not None:
             with contextlib.suppress(LastgoodError):
-                return daemon.open(name).incident
-        return LocalReader(settings).open(name).incident
+                incident = daemon.open(name).incident
+                if settings.daemon:  # an embedded one has posted it
+                    post(incident, daemon.address)
+                return incident
+        post(incident := LocalReader(settings).open(name).incident, None)
+        return incident
 
     for capture in (capture for orphan in own() for capture in orphan.group):
         with contextlib.suppress(OSError):  # a standing daemon has just taken it
             documents.write(capture.folder / state.CAPTURE_END, end)
     names = {*(ids or ()), *(orphan.incident.id for orphan in own() if orphan.incident)}
     deliver_orphans(settings, daemon if ids is not None else None, post)
-    incidents = sorted(map(load, names), key=lambda incident: incident.time or 0)
-    for incident in incidents:
-        if settings.daemon and incident.id in (ids or ()):
-            post(incident, daemon.address)
-    return incidents
+    return sorted(map(load_and_post, names), key=lambda incident: incident.time or 0)
 
 
 def deliver_orphans(settings: Settings, daemon: RemoteReader | None, post: Post, but_of_run: str | None = None) -> None:
