@@ -12,10 +12,10 @@ MIB, EPOCH = 1 << 20, 200
 LIMIT = 1000 * MIB
 
 
-def history(used, steps, needs=0, trains=lambda _: True):
-    """Yields the levels after each step of a job that takes a second for each, and `needs` more inside it."""
+def history(used, steps, needs=0, trains=lambda _: True, every=1):
+    """Yields the levels after each reading of a job whose steps take a second, and `needs` more inside them."""
     levels, peak = Levels(), 0
-    for step in range(1, steps + 1):
+    for step in range(1, steps + 1, every):
         peak, is_first = max(peak, used(step) + needs), step <= EPOCH
         at = Moment(step=step, time=step, trains=trains(step), updates=min(step, 900), is_first_pass=is_first)
         at.steps_left = EPOCH - step if is_first else None
@@ -34,6 +34,13 @@ def test_a_noisy_leak_is_foreseen_with_a_third_of_its_room_left(per_step, needs)
     assert found.growth.per_step == pytest.approx(per_step * MIB, rel=0.15)
 
 
+@pytest.mark.parametrize("every", [3, 7, 9])
+def test_a_fast_leak_is_foreseen_from_readings_that_are_steps_apart(every):
+    """The relay looks at workers and the container a few times a second, however short the steps are."""
+    leak = history(lambda step: 100 + 10 * max(0, step - EPOCH), EPOCH + 90, every=every)
+    assert max((found.free for found in map(forecast, leak) if found), default=0) >= 300 * MIB
+
+
 HEALTHY = {
     "a cache that takes most of the memory": lambda step: 100 + 4 * min(step, EPOCH),
     "a warming allocator": lambda step: 900 - 800 * 0.8**step,
@@ -44,9 +51,10 @@ HEALTHY = {
 }
 
 
+@pytest.mark.parametrize("every", [1, 7, 20])
 @pytest.mark.parametrize("name", HEALTHY)
-def test_a_healthy_job_is_not_warned(name):
-    assert not any(map(forecast, history(HEALTHY[name], 4 * EPOCH)))
+def test_a_healthy_job_is_not_warned(name, every):
+    assert not any(map(forecast, history(HEALTHY[name], 4 * EPOCH, every=every)))
 
 
 def test_a_short_evaluation_shows_after_a_long_run_whose_history_stays_small():

@@ -85,7 +85,8 @@ def forecast(levels: Sequence[Level]) -> Forecast | None:
         growth = _steady_from(start, [level.at.step for level in levels], floors, _LEAST_PACE) if start >= 0 else None
         if growth is None or (needs_peak and 2 * (now.peak - levels[start].peak) < growth.total):
             continue
-        was_higher = levels[start].highest > now.used - growth.total // 20
+        unseen = max(growth.total // 20, now.used - levels[-2].used)  # an earlier peak may lie between two readings
+        was_higher = levels[start].highest > now.used - unseen
         if was_higher or _may_level_off(levels, growth, free):
             return None
         seconds = (now.at.time - levels[start].at.time) * max(0, free) / growth.total
@@ -98,6 +99,6 @@ def _may_level_off(levels: Sequence[Level], growth: Growth, free: int) -> bool:
     now, since = levels[-1].at, growth.to_step - (growth.to_step - growth.from_step) // (2 * _PARTS)
     if now.is_first_pass:
         return now.steps_left is not None and now.steps_left * growth.per_step < free
-    lately = [level for level in levels if level.at.step >= since]
+    lately = [level for level in levels if level.at.step >= min(since, levels[-2].at.step)]  # one alone looks flat
     has_stopped = lately[-1].used - min(level.used for level in lately) < growth.total // (8 * _PARTS)
     return has_stopped or any(level.at.is_first_pass for level in lately)
