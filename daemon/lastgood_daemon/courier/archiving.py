@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.05
 class Archiver:
     def __init__(self, settings: Settings, box: Outbox) -> None:
         self._box, self._problems = box, dict[Path, str]()
-        self._given_up: set[Path] = set()
+        self.given_up: list[str] = []  # why, for each parcel that no retry would help
         self._reader = functools.cache(lambda daemon: open_reader(daemon or LOCAL, settings))
         self._sender = functools.cache(lambda owner: Sender(settings.archive or "", owner))
 
@@ -37,7 +37,7 @@ class Archiver:
             busy_with = large.name if large and large.is_alive() else None
             waiting = {path: parcel for path, parcel in self._box.waiting().items() if path not in self._problems}
             if not waiting and not busy_with:
-                return [problem for path, problem in self._problems.items() if not self._is_superseded(path)]
+                return [problem for path, problem in self._problems.items() if path.exists()]  # else superseded
             fresh = (
                 path for path, p in waiting.items() if path not in begun and not (p.withdrawn and p.id == busy_with)
             )
@@ -51,9 +51,6 @@ class Archiver:
             elif large:
                 large.join(_POLL_SECONDS)
 
-    def _is_superseded(self, path: Path) -> bool:
-        return not path.exists() and path not in self._given_up
-
     def _attempt(self, send: Callable[[Parcel], bool], path: Path, parcel: Parcel) -> None:
         try:
             if send(parcel):
@@ -61,9 +58,9 @@ class Archiver:
             self._heartbeat()
         except UnknownIncidentError:
             path.unlink(missing_ok=True)
-        except DamagedError as error:  # trying again would not help
+        except DamagedError as error:
             self._problems[path] = f"{error}, so incident {parcel.id} is not archived"
-            self._given_up.add(path)
+            self.given_up.append(self._problems[path])
             path.unlink(missing_ok=True)
         except Exception as error:
             why = str(error) if isinstance(error, LastgoodError | OSError) else type(error).__name__
@@ -93,8 +90,8 @@ class Archiver:
             try:
                 return sender.send(bundle, summary, read, version, limit(bundle))
             except (LastgoodError, OSError) as error:
-                if isinstance(error, ArchiveError) or reader.open(parcel.id).manifest == bundle.manifest:
-                    raise  # else a newer bundle has replaced it
+                if isinstance(error, ArchiveError) or reader.open(parcel.id) == bundle:
+                    raise  # else it has been replaced, or moved by a daemon that adopted its capture
 
     def _read(self, reader: Reader, bundle: Bundle, name: str) -> Iterator[bytes]:
         for chunk in reader.read(bundle.id, name, 0) if reader.address else _chunks(bundle, name):

@@ -1,4 +1,4 @@
-"""A courier's start and end. It prints its first problem, and then exits with 1."""
+"""A courier's start and end. It prints its first problem, and then exits with 1, or with GAVE_UP."""
 
 import contextlib
 import os
@@ -9,13 +9,13 @@ from typing import NoReturn
 from lastgood import settings
 from lastgood.errors import LastgoodError
 from lastgood.system import locks
-from lastgood_daemon.store.outbox import outboxes
+from lastgood_daemon.store.outbox import GAVE_UP, outboxes
 
 
-def _leave(problem: str = "") -> NoReturn:
+def _leave(problem: str = "", code: int = 1) -> NoReturn:
     with contextlib.suppress(OSError):
         os.write(1, problem[:1000].encode(errors="replace"))
-    os._exit(1 if problem else 0)  # a thread may hang in a request
+    os._exit(code if problem else 0)  # a thread may hang in a request
 
 
 def _end_with_parent() -> None:
@@ -31,7 +31,10 @@ def _deliver(kind: str, ids: tuple[str, ...]) -> list[str]:
     if kind == "archive":
         from lastgood_daemon.courier.archiving import Archiver
 
-        return Archiver(chosen, box).run()
+        problems = (archiver := Archiver(chosen, box)).run()
+        if archiver.given_up:  # the next courier meets the other problems again
+            _leave("; ".join(archiver.given_up), GAVE_UP)
+        return problems
     from lastgood_daemon.courier.notifying import notify
 
     return notify(chosen, box, ids)

@@ -16,7 +16,7 @@ from lastgood.archive import urls
 from lastgood.archive.storage import preflight_problem
 from lastgood.settings import Settings
 from lastgood.system import locks
-from lastgood_daemon.store.outbox import Outbox, Parcel, outboxes
+from lastgood_daemon.store.outbox import GAVE_UP, Outbox, Parcel, outboxes
 
 GRACE_SECONDS = 25  # of the 30 that Kubernetes and Slurm leave between SIGTERM and SIGKILL
 _COURIER = "import sys; del sys.path[0]; from lastgood_daemon.courier.main import main; main(*sys.argv[1:])"
@@ -36,6 +36,7 @@ class _Route:
         self.box, self._settings = box, settings
         self.failures = 0
         self.problem: str | None = None
+        self.losses: list[str] = []  # what couriers gave up
         self.retry_at = 0.0
         self._process: subprocess.Popen[bytes] | None = None
         self._heartbeat: tuple[int, float] = 0, time.monotonic()
@@ -95,8 +96,11 @@ class _Route:
         with process.stdin, process.stdout:
             os.set_blocking(process.stdout.fileno(), False)  # a credential helper may have inherited it
             said = (process.stdout.read() or b"").decode(errors="replace").strip()
-        self._process, self.failures = None, self.failures + 1 if process.returncode else 0
-        self.problem = (said or f"{self.destination} does not answer") if process.returncode else None
+        if process.returncode == GAVE_UP:
+            self.losses.append(said)
+        has_failed = process.returncode not in (0, GAVE_UP)
+        self._process, self.failures = None, self.failures + 1 if has_failed else 0
+        self.problem = (said or f"{self.destination} does not answer") if has_failed else None
         self.retry_at = time.monotonic() + (min(2 ** min(self.failures, 10), longest_pause) if self.failures else 0)
 
     def stop(self) -> None:
@@ -127,18 +131,20 @@ class Dispatcher:
                 self._warn(problem)
         while not self._stopped.wait(_POLL_SECONDS):
             for route in self._routes:
-                before = route.problem
+                before, told = route.problem, len(route.losses)
                 try:
                     route.look(self._is_due, _LONGEST_PAUSE_SECONDS)
                 except OSError as error:
                     log.debug("cannot start a courier: %s", error)
                 if route.problem and not before:
                     self._warn(f"{route.problem}; lastgood will try again")
+                for loss in route.losses[told:]:
+                    self._warn(loss)
 
     def finish(
         self, goes_on: Callable[[], bool], show: Callable[[str], None] = lambda _: None, own: set[str] | None = None
     ) -> list[str]:
-        """Sends what is left, for as long as that makes progress. Returns a line for each outbox that is not empty.
+        """Sends what is left, for as long as that makes progress. Returns a line for each loss and unemptied outbox.
 
         `own` names the caller's incidents, if other jobs share the outboxes. It waits for no courier of theirs.
         """
@@ -168,7 +174,7 @@ class Dispatcher:
         finally:
             for route in self._routes:
                 route.stop()
-        return [_unsent_warning(route) for route in left]
+        return [*(loss for route in self._routes for loss in route.losses), *map(_unsent_warning, left)]
 
 
 def _unsent_warning(route: _Route) -> str:

@@ -22,6 +22,8 @@ from lastgood.system import documents, environment
 
 Kind = Literal["archive", "notify"]
 
+GAVE_UP = 3  # the exit code of a courier that has dropped a parcel for good
+
 _PATIENCE_SECONDS = 120  # of a message, for a job that goes on after its fault
 _ABANDONED_SECONDS = 600  # hosts may share the state folder, and each sends its own while it lives
 _UNCONFIRMED = (Family.CRASH, Family.KILLED, Family.HOST_ERROR, Family.COLLECTIVE_TIMEOUT)
