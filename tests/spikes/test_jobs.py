@@ -49,6 +49,23 @@ def test_every_line_of_a_generated_job_is_right(cause, on_gpu):
     assert set(spikes.grade(job, result).values()) == {Grade.RIGHT}
 
 
+def test_a_climb_that_began_before_the_earlier_weights_is_not_the_datas():
+    job = spikes.SpikeJob({"fault": "negative_rate"}, 18252)
+    result = jobs.run(job)
+    [incident] = result.incidents
+    assert incident["spike_trials"]["later_on_earlier"] > incident["spike"]["limit"]
+    assert set(spikes.grade(job, result).values()) == {Grade.RIGHT}
+
+
+@pytest.mark.parametrize(("shift", "origin"), [(2, "data"), (0, "unknown")])
+def test_larger_inputs_that_wreck_the_weights_are_not_the_models_fault(space, shift, origin):
+    plant = f"targets[4400:] += 6 * inputs[4400:, :3] + {shift}; inputs[4400:] *= 7"
+    _, report = run(space, loop(plant=plant))
+    incident = space.incident()
+    assert (incident["family"], incident["origin"]) == ("loss_spike", origin)
+    assert ("the batches have changed" if shift else "far larger gradient") in report
+
+
 @SLOW
 @pytest.mark.parametrize("cause", spikes.HEALTHY)
 def test_a_planned_jump_is_no_spike(cause):

@@ -10,7 +10,7 @@ _DEVIATIONS = 6 * 1.4826  # six standard deviations, in median absolute ones
 _LEAST_RISE = 0.10
 _NEAR_ZERO = 0.05  # itself, or that share of the first loss. Below it, a loss may jump by any factor and mean nothing
 _RESTART_SHARE = 0.75  # of the way back up to the first loss, which a warm restart may take
-_NORM_FACTOR, EXTREME = 4, 4
+NORM_FACTOR, EXTREME = 4, 4
 LASTING = 8  # high losses, among two more
 _QUIET, _QUIET_AFTER_EXTREME = 3, 24  # steps until an outlier is forgotten; momentum spreads a large one over many
 _SLOW_RISE = 0.25
@@ -122,7 +122,7 @@ class Curve:
         self._usual, margin = _level_and_margin(self._losses)
         self._limit = max(self._usual + max(margin, _LEAST_RISE * self._usual), _NEAR_ZERO * max(1, self.first))
         norm, norm_margin = _level_and_margin(self._norms)
-        self._norm_limit = max(norm + norm_margin, _NORM_FACTOR * norm) or inf
+        self._norm_limit = max(norm + norm_margin, NORM_FACTOR * norm) or inf
         self._follow_level(step)
 
     def _follow_level(self, step: int) -> None:

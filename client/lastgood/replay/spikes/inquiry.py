@@ -4,12 +4,12 @@ import functools
 import itertools
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import hypot, inf, isfinite
 from statistics import median
 from typing import Any, TypeVar
 
 from lastgood.batches import rows
-from lastgood.faults.spikes import EXTREME
+from lastgood.faults.spikes import EXTREME, NORM_FACTOR
 from lastgood.records.batches import as_list
 from lastgood.records.conclusions import Diagnosis, ReplayResult
 from lastgood.records.kinds import Claim, Family, Origin, SourceKind, Verdict
@@ -45,6 +45,10 @@ def _loss(steps: list[RecordedStep], weights: Snapshot, make: Callable[[], Any] 
         loss = (yield LossTrial(step, weights, make)).loss
         losses.append(loss if isfinite(loss) else inf)
     return median(losses)
+
+
+def _norms(step: RecordedStep, weights: Snapshot) -> Asking[dict[str, float]]:
+    return (yield LossTrial(step, weights, reads_gradients=True)).norms
 
 
 class SpikeInquiry:
@@ -130,7 +134,7 @@ class SpikeInquiry:
     def _find_cause(self, tried: SpikeTrials) -> Asking[None]:
         spike, found = self._spike, self._found
         are_weights_worse = self._is_high(tried.good_on_later)
-        if self._is_high(tried.later_on_earlier, spike.level):
+        if self._have_batches_changed(tried):
             tried.cause = "data"
             self._place_change(tried)
             claims.blame(found, Origin.DATA, "the batches have changed: their loss is high on the earlier weights too")
@@ -142,8 +146,30 @@ class SpikeInquiry:
             tried.cause = "pair"
             claims.withhold(found, Claim.ORIGIN, "only the onset's batch on that step's weights has the high loss")
         elif are_weights_worse:
-            yield from self._find_layers(tried)
+            usual_norms = yield from _norms(self._evidence.good[-1], self._evidence.earlier_weights)
+            yield from self._find_layers(tried, usual_norms)
             self._blame_model(tried)
+            if not spike.rate and (yield from self._has_steep_batch(usual_norms)):
+                seen = "the weights got worse, which a batch with a far larger gradient than a good one's may have done"
+                claims.withhold(found, Claim.ORIGIN, seen)
+
+    def _have_batches_changed(self, tried: SpikeTrials) -> bool:
+        """The earlier weights may be part of the way up a climb, and the later batches were picked for a high loss.
+
+        So only what they add to a good batch's loss counts. That must be huge, or half of their rise in the job.
+        """
+        assert tried.later_on_earlier is not None
+        own = tried.later_on_earlier - max(0.0, tried.good_on_earlier - self._spike.usual)
+        return self._is_extreme(own) or self._is_high(own, median(step.loss or 0 for step in self._evidence.later))
+
+    def _has_steep_batch(self, usual_norms: dict[str, float]) -> Asking[bool]:
+        """Whether the onset's batch or a later one has an outlier's gradient on the earlier weights."""
+        evidence = self._evidence
+        for step in (evidence.onset, evidence.later[-1]):
+            norms = yield from _norms(step, evidence.earlier_weights)
+            if hypot(*norms.values()) > NORM_FACTOR * hypot(*usual_norms.values()):
+                return True
+        return False
 
     def _is_pair(self) -> Asking[bool]:
         evidence, weights = self._evidence, self._evidence.onset_weights
@@ -163,12 +189,11 @@ class SpikeInquiry:
             is_in_onset = self._is_high(tried.onset_on_earlier, self._spike.level)
             tried.indices = (listed[0][0], listed[0 if is_in_onset else 1][-1]) if is_in_order else None
 
-    def _find_layers(self, tried: SpikeTrials) -> Asking[None]:
+    def _find_layers(self, tried: SpikeTrials, before: dict[str, float]) -> Asking[None]:
         """Compares each layer's gradient for one good batch, on the first weights under which any has doubled."""
         evidence = self._evidence
-        before = (yield LossTrial(evidence.good[-1], evidence.earlier_weights, reads_gradients=True)).norms
         for weights in filter(None, (evidence.onset_weights, evidence.later_weights)):
-            after = (yield LossTrial(evidence.good[-1], weights, reads_gradients=True)).norms
+            after = yield from _norms(evidence.good[-1], weights)
             factors = {name: norm / before[name] for name, norm in after.items() if before.get(name)}
             if grown := sorted((name for name in factors if 2 <= factors[name] < inf), key=lambda name: -factors[name]):
                 tried.grown, tried.grown_by = {name: factors[name] for name in grown[:_MAX_LAYERS]}, weights.step
