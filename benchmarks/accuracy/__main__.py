@@ -110,7 +110,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=200)
     parser.add_argument("--memory-jobs", type=int, default=40, help="further jobs, which run out of memory")
     parser.add_argument("--spike-jobs", type=int, default=40, help="further jobs, whose loss spikes")
-    parser.add_argument("--seed", type=int, default=17)
+    parser.add_argument("--seed", type=int, default=18)
     parser.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run just these of the jobs")
     devices = "mixed runs a quarter of the jobs on the simulated GPU, and the others on the CPU"
     parser.add_argument("--device", choices=("mixed", "cpu", "cuda", "simulated"), default="mixed", help=devices)
