@@ -4,6 +4,7 @@ On a GPU the hook's cost is its kernel launches and its Python, so these counts 
 """
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -117,7 +118,9 @@ def count(case: str) -> dict[str, Any]:
     size = _WARM_UP + 2 * _STEPS + 1
     collate = default_collate if case == "resident" else lambda rows: list(map(on_host, default_collate(rows)))
     loader = DataLoader(TensorDataset(torch.rand(size, 4), torch.randint(4, (size,))), collate_fn=collate)
+    totals = []
     for step, (inputs, targets) in enumerate(loader):
+        totals.append(counting.calls.total())
         if step == _WARM_UP:
             counting.operations.clear()
         counting.counts_calls = _WARM_UP + _STEPS <= step < size - 1
@@ -130,7 +133,9 @@ def count(case: str) -> dict[str, Any]:
         optimizer.zero_grad()
     assert boundary.tracker.observers
     operations, calls = ({name: n / _STEPS for name, n in each.items()} for each in (operations, +counting.calls))
-    return {"operations": operations, "calls": sum(calls.values()), "by_function": calls}
+    # The mean has chores that are due by the clock, so a slower machine has more of them in a step.
+    fewest = min(after - before for before, after in itertools.pairwise(totals[-_STEPS:]))
+    return {"operations": operations, "calls": sum(calls.values()), "fewest_calls": fewest, "by_function": calls}
 
 
 def counted(case: str) -> dict[str, Any]:

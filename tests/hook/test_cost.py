@@ -21,7 +21,7 @@ def test_a_step_launches_few_kernels(case):
 
 @pytest.mark.parametrize("case", ["on_host", "small"])
 def test_a_step_makes_few_python_calls(case):
-    assert counted(case)["calls"] <= 141
+    assert 0 < counted(case)["fewest_calls"] <= 139
 
 
 @pytest.mark.parametrize("row", [[1, 2**70], (0.5, -1.0), [1, 2.0], [1, True], [1.0, float("inf")], [1e308, 1e308], []])
